@@ -1,0 +1,1 @@
+"""tilepipe's IR: the `pipe`, `tile` and `vdev` dialects, and helpers to build and verify it."""

@@ -1,0 +1,148 @@
+"""The `vdev` dialect: what a function is compiled for, and where its data may live."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DictionaryAttr,
+    IntAttr,
+    IntegerAttr,
+    NoneAttr,
+    StringAttr,
+    i64,
+)
+from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute
+from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
+from xdsl.utils.exceptions import VerifyException
+
+TARGET = "vdev.target"
+"""The attribute that holds a function's TargetAttr."""
+
+
+@irdl_attr_definition
+class TargetAttr(ParametrizedAttribute):
+    """A chip as data: `#vdev.target<"cuda", {arch = "sm_80", scopes = {shared = 166912}}>`."""
+
+    name = "vdev.target"
+
+    kind: StringAttr
+    options: DictionaryAttr
+
+    @staticmethod
+    def from_options(kind: str, options: Mapping[str, Any]) -> TargetAttr:
+        entries = {key: _to_attribute(value) for key, value in options.items()}
+        return TargetAttr(StringAttr(kind), DictionaryAttr(entries))
+
+    def option(self, key: str, default: Any = None) -> Any:
+        """An option as plain Python data."""
+        value = self.options.data.get(key)
+        return default if value is None else _to_python(value)
+
+
+def _to_attribute(value: Any) -> Attribute:
+    if isinstance(value, str):
+        return StringAttr(value)
+    if isinstance(value, int):
+        return IntegerAttr(value, i64)
+    if isinstance(value, Mapping):
+        return DictionaryAttr({key: _to_attribute(item) for key, item in value.items()})
+    return ArrayAttr(map(_to_attribute, value))
+
+
+def _to_python(value: Attribute) -> Any:
+    match value:
+        case StringAttr():
+            return value.data
+        case IntegerAttr():
+            return value.value.data
+        case DictionaryAttr():
+            return {key: _to_python(item) for key, item in value.data.items()}
+        case ArrayAttr():
+            return [_to_python(item) for item in value]
+    return value
+
+
+def target_of(op: Operation) -> TargetAttr | None:
+    """The target of the nearest op, from `op` outwards, that names one."""
+    current: Operation | None = op
+    while current is not None:
+        if isinstance(target := current.attributes.get(TARGET), TargetAttr):
+            return target
+        current = current.parent_op()
+    return None
+
+
+@irdl_attr_definition
+class DeviceAttr(ParametrizedAttribute):
+    """A constraint on where data lives: `#vdev.device<id = 0, scope = "shared">`.
+
+    A field that is left out is open. The constraint promises nothing about open fields.
+    """
+
+    name = "vdev.device"
+
+    target: TargetAttr | NoneAttr
+    id: IntAttr | NoneAttr
+    scope: StringAttr | NoneAttr
+
+    @staticmethod
+    def constraining(
+        target: TargetAttr | None = None, id: int | None = None, scope: str | None = None
+    ) -> DeviceAttr:
+        return DeviceAttr(
+            target or NoneAttr(),
+            NoneAttr() if id is None else IntAttr(id),
+            StringAttr(scope) if scope else NoneAttr(),
+        )
+
+    @property
+    def scope_name(self) -> str | None:
+        return self.scope.data if isinstance(self.scope, StringAttr) else None
+
+    def join(self, other: DeviceAttr) -> DeviceAttr | None:
+        """The constraint that satisfies both, or None if they disagree on a field."""
+        fields: list[Attribute] = []
+        for mine, theirs in zip(self.parameters, other.parameters):
+            if NoneAttr() not in (mine, theirs) and mine != theirs:
+                return None
+            fields.append(theirs if mine == NoneAttr() else mine)
+        return DeviceAttr.new(fields)
+
+    def verify(self) -> None:
+        if isinstance(self.id, IntAttr) and self.id.data < 0:
+            raise VerifyException("a device id cannot be negative; leave it out to keep it open")
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        fields: dict[str, Attribute] = dict.fromkeys(("target", "id", "scope"), NoneAttr())
+
+        def parse_field() -> None:
+            key = parser.parse_identifier()
+            if fields.get(key) != NoneAttr():
+                parser.raise_error("expected `target`, `id` or `scope`, each at most once")
+            parser.parse_punctuation("=")
+            fields[key] = IntAttr(parser.parse_integer()) if key == "id" else parser.parse_attribute()
+
+        parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_field)
+        return list(fields.values())
+
+    def print_parameters(self, printer: Printer) -> None:
+        def print_field(field: tuple[str, Attribute]) -> None:
+            key, value = field
+            printer.print_string(f"{key} = ")
+            if isinstance(value, IntAttr):
+                printer.print_int(value.data)
+            else:
+                printer.print_attribute(value)
+
+        fields = zip(("target", "id", "scope"), self.parameters)
+        with printer.in_angle_brackets():
+            printer.print_list([field for field in fields if field[1] != NoneAttr()], print_field)
+
+
+VDev = Dialect("vdev", [], [TargetAttr, DeviceAttr])

@@ -1,0 +1,56 @@
+"""Verification that includes dominance, which xDSL's own does not check."""
+
+from __future__ import annotations
+
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.irdl.dominance import DominanceInfo
+from xdsl.traits import IsolatedFromAbove
+
+from tilepipe.dialects.locations import describe_value, op_name, place_of
+from tilepipe.errors import Error
+
+
+def verify(root: Operation) -> None:
+    """Run xDSL's verifiers, then `check_dominance`."""
+    root.verify()
+    check_dominance(root)
+
+
+def check_dominance(root: Operation) -> None:
+    """Raise unless every value used inside `root` is defined, and in scope, at its use."""
+    for region in root.regions:
+        _check_region(region, set())
+
+
+def _check_region(region: Region, visible: set[SSAValue]) -> None:
+    blocks = list(region.blocks)
+    dominance = DominanceInfo(region) if len(blocks) > 1 else None
+    for block in blocks:
+        inherited = [
+            value
+            for other in blocks
+            if dominance and dominance.strictly_dominates(other, block)
+            for value in _defined_in(other)
+        ]
+        visible.update(inherited, block.args)
+        for op in block.ops:
+            _check_op(op, visible)
+            visible.update(op.results)
+        visible.difference_update(inherited, _defined_in(block))
+
+
+def _check_op(op: Operation, visible: set[SSAValue]) -> None:
+    for operand in op.operands:
+        if operand not in visible:
+            raise Error(
+                f"{op_name(op)} uses {describe_value(operand)} before its definition or outside "
+                "its region; define it earlier, or yield it from the region",
+                place_of(op),
+            )
+    for region in op.regions:
+        isolated = op.has_trait(IsolatedFromAbove, value_if_unregistered=False)
+        _check_region(region, set() if isolated else visible)
+
+
+def _defined_in(block: Block) -> list[SSAValue]:
+    return [*block.args, *(result for op in block.ops for result in op.results)]

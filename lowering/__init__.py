@@ -1,0 +1,1 @@
+"""The target-independent passes. Other compilers need only the names exported here."""

@@ -1,0 +1,1 @@
+"""Analyses of pipelined loops. They return data and never touch the IR."""

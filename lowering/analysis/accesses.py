@@ -1,0 +1,146 @@
+"""The memory accesses of each component of a loop, grouped by the buffer that they reach."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from xdsl.dialects import memref
+from xdsl.ir import Operation, SSAValue
+
+from tilepipe.dialects import pipe
+from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.analysis.body import LoopBody
+from tilepipe.lowering.analysis.effects import Touch, is_buffer, touches_of
+from tilepipe.lowering.analysis.overlap import Footprint
+from tilepipe.lowering.analysis.spans import Span, SpanAnalysis, add, apply_map
+from tilepipe.lowering.analysis.views import Root, locate, roots_of, whole
+from tilepipe.lowering.limits import MAX_COMPARISONS
+
+
+@dataclass(frozen=True)
+class Access:
+    component: int
+    op: Operation
+    writes: bool
+    footprint: Footprint
+    overwrites: bool = False
+    """It always runs, and then no earlier write to its footprint can be read any more."""
+    in_order: bool = False
+
+
+@dataclass(frozen=True)
+class Accesses:
+    by_root: Mapping[Root, Sequence[Access]]
+    """In source order. The root None holds what could be in any buffer."""
+    private: Sequence[SSAValue]
+    """The roots that `pipe-ring` gives, or has given, a ring."""
+    fresh: frozenset[Root]
+    """The roots that each iteration starts anew: the private ones, and those made in a block."""
+
+    @staticmethod
+    def of(body: LoopBody) -> Accesses:
+        private = body.private_buffers()
+        collector = _Collector(body, set(private))
+        collector.refuse_escapes(body.yielded, body.loop)
+        found: list[tuple[Root, Access]] = []
+        in_flight: list[tuple[Root, Access]] = []
+        for index, block in enumerate(body.blocks):
+            inherited = in_flight if block.resumes is not None else []
+            in_flight = [(root, replace(a, component=index)) for root, a in inherited]
+            found += in_flight
+            for root, access in collector.accesses(index, block):
+                found.append((root, access))
+                if _is_under(access.op, pipe.AsyncOp, block):
+                    in_flight.append((root, access))
+
+        roots = dict.fromkeys(root for root, _ in found)
+        fresh = frozenset(
+            root for root in roots if isinstance(root, SSAValue) and collector.is_inside(root)
+        )
+        reachable = [root for root in roots if root not in fresh or root in collector.escaped]
+        check_size(body, len(reachable) * sum(root is None for root, _ in found))
+        by_root: dict[Root, list[Access]] = defaultdict(list)
+        for root, access in found:
+            for target in reachable if root is None else [root]:
+                by_root[target].append(access)
+        return Accesses(dict(by_root), private, fresh)
+
+
+def describe_root(root: Root) -> str:
+    if isinstance(root, SSAValue):
+        return describe_value(root)
+    return "memory" if root is None else f"`@{root}`"
+
+
+def check_size(body: LoopBody, comparisons: int) -> None:
+    if comparisons > MAX_COMPARISONS:
+        raise ScheduleError(
+            f"this loop has over {MAX_COMPARISONS:,} pairs of accesses that may overlap, which is "
+            "the limit; split the loop, or declare what its unknown ops touch",
+            place_of(body.loop),
+        )
+
+
+def _is_under(op: Operation, kind: type[Operation], block: Operation) -> bool:
+    parent = op.parent_op()
+    while parent is not None and parent is not block and not isinstance(parent, kind):
+        parent = parent.parent_op()
+    return parent is not block
+
+
+class _Collector:
+    def __init__(self, body: LoopBody, private: set[SSAValue]) -> None:
+        self._body = body
+        self._private = private
+        self._spans = SpanAnalysis(body.loop)
+        self.escaped: set[Root] = set()
+        """Buffers that were handed to an unknown op, so that any unknown op may touch them."""
+
+    def is_inside(self, value: SSAValue) -> bool:
+        return self._body.loop.is_ancestor(value.owner)
+
+    def refuse_escapes(self, values: Sequence[SSAValue], user: Operation) -> None:
+        for value in filter(is_buffer, values):
+            for root in roots_of(value, self._private):
+                if isinstance(root, SSAValue) and self.is_inside(root):
+                    raise ScheduleError(
+                        f"{describe_value(root)} is allocated in a pipelined loop but outlives "
+                        "its iteration; allocate it before the loop",
+                        place_of(user),
+                    )
+
+    def accesses(self, index: int, block: pipe.BlockOp) -> Iterator[tuple[Root, Access]]:
+        for op in block.body.walk():
+            if isinstance(op, memref.StoreOp):
+                self.refuse_escapes([op.value], op)
+            for touch in touches_of(op):
+                if touch.buffer is None:
+                    for operand in filter(is_buffer, op.operands):
+                        self.escaped.update(roots_of(operand, self._private))
+                    yield None, Access(index, op, touch.writes, ())
+                    continue
+                indices = indices_of(touch, self._spans)
+                for root, footprint in locate(touch.buffer, indices, self._spans, self._private):
+                    # A span with several values may stand for just one of them in a given trip.
+                    exact = bool(footprint) and all(
+                        span and span.low == span.high and not span.modulus for span in footprint
+                    )
+                    entire = touch.indices is None and root is touch.buffer
+                    certain = op.parent_op() is block and (exact or entire)
+                    overwrites = touch.overwrites and certain
+                    yield root, Access(index, op, touch.writes, footprint, overwrites, touch.in_order)
+
+
+def indices_of(touch: Touch, spans: SpanAnalysis) -> Footprint:
+    """What an access covers of the view that it names."""
+    assert touch.buffer is not None
+    if touch.indices is None:
+        return whole(touch.buffer)
+    starts = [spans(index) for index in touch.indices]
+    if touch.index_map is not None:
+        starts = apply_map(touch.index_map, starts)
+    sizes = [1] * (len(starts) - len(touch.extent)) + list(touch.extent)
+    return tuple(add(start, Span.below(size)) for start, size in zip(starts, sizes))

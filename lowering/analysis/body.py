@@ -1,0 +1,145 @@
+"""The shape of an outlined loop: its blocks, and the values that flow between them.
+
+Between the blocks stand *loose* ops: allocations, views and scalar arithmetic. They have no
+stage, and are computed again wherever they are needed. What cannot be computed again *travels*:
+the results of blocks, and the loop's carried values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from xdsl.dialects import memref, scf
+from xdsl.dialects.builtin import TensorType, VectorType
+from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.traits import ConstantLike
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.locations import describe_op, op_name, place_of
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.analysis.dataflow import evaluate
+from tilepipe.lowering.analysis.effects import is_pure
+
+LOCAL_ALLOCATIONS = (memref.AllocOp, memref.AllocaOp)
+
+
+def is_loose(op: Operation) -> bool:
+    if isinstance(op, (*LOCAL_ALLOCATIONS, scf.YieldOp)):
+        return True
+    if isinstance(op, memref.DeallocOp):
+        owner = op.memref.owner
+        return isinstance(owner, LOCAL_ALLOCATIONS) and owner.parent is op.parent
+    if not is_pure(op):
+        return False
+    if op.has_trait(ConstantLike, value_if_unregistered=False):
+        return True
+    if isinstance(op, tile.BroadcastOp):
+        return not tile.is_tile(op.source)
+    return not any(isinstance(type_, TensorType | VectorType) for type_ in op.result_types)
+
+
+def describe_component(index: int, op: Operation) -> str:
+    """Such as `component 1 (memref.copy at loop.mlir:7)`, or `step "qk"` if it has a name."""
+    if isinstance(op, pipe.BlockOp) and op.label is not None:
+        return f'step "{op.label.data}"'
+    return f"component {index} ({describe_op(main_op(op))})"
+
+
+def main_op(op: Operation) -> Operation:
+    """The op that best says what a component does: its last with an effect."""
+    if not isinstance(op, pipe.BlockOp | scf.ExecuteRegionOp):
+        return op
+    contents = [inner for block in op.regions[0].blocks for inner in list(block.ops)[:-1]]
+    return next((inner for inner in reversed(contents) if not is_loose(inner)), op)
+
+
+@dataclass(frozen=True)
+class LoopBody:
+    loop: scf.ForOp
+    blocks: Sequence[pipe.BlockOp]
+    captures: Sequence[Sequence[SSAValue]]
+    """For each block, the values of the loop's own that it uses."""
+    _travelling: dict[SSAValue, tuple[SSAValue, ...]]
+
+    @staticmethod
+    def of(loop: scf.ForOp) -> LoopBody:
+        body = loop.body.block
+        for op in body.ops:
+            if not isinstance(op, pipe.BlockOp) and not is_loose(op):
+                raise ScheduleError(
+                    f"{op_name(op)} is in a pipelined loop but in no pipe.block; "
+                    "run pipe-outline first",
+                    place_of(op),
+                )
+        blocks = [op for op in body.ops if isinstance(op, pipe.BlockOp)]
+        captures = [
+            [
+                value
+                for value in dict.fromkeys(v for op in block.walk() for v in op.operands)
+                if value.owner is body or value.owner.parent is body
+            ]
+            for block in blocks
+        ]
+        return LoopBody(loop, blocks, captures, {})
+
+    @property
+    def counter(self) -> SSAValue:
+        return self.loop.body.block.args[0]
+
+    @property
+    def carried(self) -> Sequence[SSAValue]:
+        return self.loop.body.block.args[1:]
+
+    @property
+    def yielded(self) -> Sequence[SSAValue]:
+        return cast(Operation, self.loop.body.block.last_op).operands
+
+    def describe(self, index: int) -> str:
+        return describe_component(index, self.blocks[index])
+
+    def loose_op(self, value: SSAValue) -> Operation | None:
+        """The loose op that computes `value`, if one does."""
+        if isinstance(value, OpResult) and value.op.parent is self.loop.body.block:
+            return None if isinstance(value.op, pipe.BlockOp) else value.op
+        return None
+
+    def loose_inputs(self, value: SSAValue) -> Sequence[SSAValue]:
+        op = self.loose_op(value)
+        return () if op is None else op.operands
+
+    def travels(self, value: SSAValue) -> bool:
+        body = self.loop.body.block
+        if isinstance(value.owner, pipe.BlockOp):
+            return value.owner.parent is body
+        return value.owner is body and value is not self.counter
+
+    def travelling_inputs(self, values: Iterable[SSAValue]) -> list[SSAValue]:
+        """The travelling values that `values` are, or are computed from."""
+
+        def collect(value: SSAValue) -> tuple[SSAValue, ...]:
+            if self.travels(value):
+                return (value,)
+            inputs = self.loose_inputs(value)
+            return tuple(dict.fromkeys(v for source in inputs for v in self._travelling[source]))
+
+        found = (evaluate(value, self._travelling, self.loose_inputs, collect) for value in values)
+        return list(dict.fromkeys(value for group in found for value in group))
+
+    def private_buffers(self) -> list[SSAValue]:
+        """The buffers that each iteration has to itself: its allocations, and its ring slots."""
+        return [
+            op.results[0]
+            for op in self.loop.body.block.ops
+            if isinstance(op, LOCAL_ALLOCATIONS) or self._is_own_slot(op)
+        ]
+
+    def _is_own_slot(self, op: Operation) -> bool:
+        return (
+            isinstance(op, pipe.SlotOp)
+            and isinstance(trip := op.trip.owner, pipe.TripOp)
+            and trip.counter is self.counter
+            and not self.loop.is_ancestor(op.ring.owner)
+            and sum(self.loop.is_ancestor(use.operation) for use in op.ring.uses) == 1
+        )

@@ -1,0 +1,54 @@
+"""Refuses a schedule that would change a loop's result, and says why."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilepipe.dialects.locations import describe_op, place_of
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.analysis.accesses import describe_root
+from tilepipe.lowering.analysis.body import LoopBody, describe_component
+from tilepipe.lowering.analysis.edges import Edge
+from tilepipe.lowering.analysis.effects import touches_of
+from tilepipe.lowering.analysis.overlap import Overlap
+from tilepipe.lowering.analysis.schedule import Schedule, nearest_legal
+
+
+def check_legal(body: LoopBody, schedule: Schedule, edges: Sequence[Edge]) -> None:
+    broken = next((edge for edge in edges if not schedule.respects(edge)), None)
+    if broken is not None:
+        raise ScheduleError(
+            f"the schedule ({schedule}) would change this loop's result\n"
+            f"{explain_edge(body, broken)},\n"
+            "but the schedule runs them the other way round.\n"
+            f"The nearest legal schedule is {nearest_legal(schedule, edges)}.",
+            place_of(body.loop),
+        )
+
+
+def explain_edge(body: LoopBody, edge: Edge) -> str:
+    """What must follow what, with two iterations in which it matters."""
+    subject = describe_root(edge.subject)
+    if edge.accesses is None:
+        early, late = body.describe(edge.source), body.describe(edge.target)
+        if edge.subject is None:
+            return f"{late} continues the inner pipeline of {early}"
+        return f"{late} of iteration {edge.distance} uses {subject} from {early} of iteration 0"
+
+    a, b = edge.accesses
+    trip = Overlap.of(body.loop).first_trip(a.footprint, b.footprint, edge.distance) or 0
+    sides = []
+    for access, iteration in ((b, trip + edge.distance), (a, trip)):
+        name = describe_component(access.component, access.op)
+        if body.blocks[access.component].label is not None:
+            name = f"{body.describe(access.component)} ({describe_op(access.op)})"
+        sides.append(f"{name} of iteration {iteration}")
+    later, earlier = ("write" if access.writes else "read" for access in (b, a))
+    text = f"{later} after {earlier} on {subject}: {sides[0]} must follow {sides[1]}"
+    for access in edge.accesses:
+        if any(touch.buffer is None for touch in touches_of(access.op)):
+            return (
+                f"{text}\n({describe_op(access.op)} does not say what it touches, so it counts as "
+                "touching everything; see declare_effects)"
+            )
+    return text

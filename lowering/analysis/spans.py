@@ -1,0 +1,224 @@
+"""Which values an index takes in one iteration of a loop, as a function of the iteration."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import IndexType, IntegerType
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.ir.affine import (
+    AffineBinaryOpExpr,
+    AffineBinaryOpKind,
+    AffineConstantExpr,
+    AffineDimExpr,
+    AffineExpr,
+    AffineMap,
+    AffineSymExpr,
+)
+
+from tilepipe.dialects import pipe
+from tilepipe.dialects.builder import constant_of
+from tilepipe.lowering.analysis.dataflow import evaluate
+from tilepipe.lowering.analysis.effects import is_pure
+
+# Arithmetic on terms below this is taken not to wrap around, in 32 bits or more.
+_NO_WRAP = 2**30
+
+
+@dataclass(frozen=True)
+class Span:
+    """The values `slope * trip + sum(factor * symbol) + (low, low + stride, ..., high)`.
+
+    Symbols are the same in every trip. With a `modulus`, a value is only congruent to that sum.
+    `X[2 * i + j]`, with `j` from an inner `range(4)`, has slope 2, low 0, high 3 and stride 1.
+    """
+
+    low: int = 0
+    high: int = 0
+    stride: int = 0
+    slope: int = 0
+    symbols: frozenset[tuple[SSAValue, int]] = frozenset()
+    modulus: int = 0
+
+    @staticmethod
+    def point(value: int) -> Span:
+        return Span(value, value)
+
+    @staticmethod
+    def below(size: int) -> Span:
+        """0 to `size - 1`."""
+        return Span(0, max(size - 1, 0), int(size > 1))
+
+    @property
+    def constant(self) -> int | None:
+        return self.low if self == Span.point(self.low) else None
+
+    def without_modulus(self) -> Span:
+        return Span(1 - self.modulus, self.modulus - 1, 1) if self.modulus else self
+
+
+def add(a: Span | None, b: Span | None) -> Span | None:
+    """None stands for an index about which nothing is known."""
+    if a is None or b is None:
+        return None
+    if a.constant == 0 or b.constant == 0:
+        return b if a.constant == 0 else a
+    a, b = a.without_modulus(), b.without_modulus()
+    factors = dict(a.symbols)
+    for symbol, factor in b.symbols:
+        factors[symbol] = factors.get(symbol, 0) + factor
+    symbols = frozenset(term for term in factors.items() if term[1])
+    stride = math.gcd(a.stride, b.stride)
+    return Span(a.low + b.low, a.high + b.high, stride, a.slope + b.slope, symbols)
+
+
+def multiply(a: Span | None, b: Span | None) -> Span | None:
+    if a is None or b is None:
+        return None
+    span, factor = (a, b.constant) if b.constant is not None else (b, a.constant)
+    if factor is None:
+        return None
+    if factor in (0, 1):
+        return span if factor else Span()
+    span = span.without_modulus()
+    low, high = sorted((span.low * factor, span.high * factor))
+    symbols = frozenset((symbol, own * factor) for symbol, own in span.symbols)
+    return Span(low, high, span.stride * abs(factor), span.slope * factor, symbols)
+
+
+def _remainder(a: Span | None, b: Span | None, *, unsigned: bool = False) -> Span | None:
+    if b is None or not (modulus := b.constant) or modulus < 0:
+        return None
+    if a is None or a.modulus:
+        return Span.below(modulus) if unsigned else Span(modulus=modulus).without_modulus()
+    may_be_negative = bool(a.symbols) or min(a.low, a.slope) < 0
+    if unsigned and may_be_negative and modulus & (modulus - 1):
+        return Span.below(modulus)
+    if a.constant is not None and not may_be_negative:
+        return Span.point(a.low % modulus)
+    return replace(a, modulus=modulus)
+
+
+def apply_map(affine_map: AffineMap, operands: Sequence[Span | None]) -> list[Span | None]:
+    def visit(expression: AffineExpr) -> Span | None:
+        match expression:
+            case AffineConstantExpr():
+                return Span.point(expression.value)
+            case AffineDimExpr():
+                return operands[expression.position]
+            case AffineSymExpr():
+                return operands[affine_map.num_dims + expression.position]
+            case AffineBinaryOpExpr(kind=AffineBinaryOpKind.Add):
+                return add(visit(expression.lhs), visit(expression.rhs))
+            case AffineBinaryOpExpr(kind=AffineBinaryOpKind.Mul):
+                return multiply(visit(expression.lhs), visit(expression.rhs))
+            case AffineBinaryOpExpr(kind=AffineBinaryOpKind.Mod):
+                return _remainder(visit(expression.lhs), visit(expression.rhs))
+        return None
+
+    return [visit(result) for result in affine_map.results]
+
+
+def trip_count(loop: scf.ForOp) -> int | None:
+    lower, upper, step = (constant_of(bound) for bound in (loop.lb, loop.ub, loop.step))
+    if lower is None or upper is None or step is None or step < 1:
+        return None
+    return max(0, -((lower - upper) // step))
+
+
+class SpanAnalysis:
+    """Spans for the integers that one loop uses.
+
+    When the loop's step is a run-time value, a span's `trip` is the counter's distance from its
+    start instead, which grows at least as fast.
+    """
+
+    def __init__(self, loop: scf.ForOp) -> None:
+        self._loop = loop
+        self._step = constant_of(loop.step)
+        self._known: dict[SSAValue, Span | None] = {}
+
+    def __call__(self, value: SSAValue) -> Span | None:
+        return evaluate(value, self._known, self._inputs, self._compute)
+
+    def _inputs(self, value: SSAValue) -> Sequence[SSAValue]:
+        if isinstance(value, BlockArgument):
+            owner = value.block.parent_op()
+            is_counter = isinstance(owner, scf.ForOp) and value.index == 0
+            return owner.operands[:3] if is_counter and owner else ()
+        assert isinstance(value, OpResult)
+        if isinstance(value.op, pipe.BlockOp):
+            return [value.op.terminator.operands[value.index]]
+        return value.op.operands if is_pure(value.op) else ()
+
+    def _compute(self, value: SSAValue) -> Span | None:
+        operands = [self._known[source] for source in self._inputs(value)]
+        inside = self._loop.is_ancestor(value.owner)
+        if isinstance(value, BlockArgument):
+            span = self._counter(value, operands) if inside else None
+        else:
+            assert isinstance(value, OpResult)
+            span = self._arithmetic(value.op, operands)
+            if span is not None and _may_wrap(value, span):
+                span = None
+            inside = inside and not (is_pure(value.op) and all(map(_is_invariant, operands)))
+        return span if span is not None or inside else Span(symbols=frozenset({(value, 1)}))
+
+    def _counter(self, value: BlockArgument, bounds: list[Span | None]) -> Span | None:
+        owner: Any = value.block.parent_op()
+        if owner is self._loop and value.index == 0:
+            return add(bounds[0], Span(slope=self._step or 1))
+        if owner.name == "affine.for" and value.index == 0:
+            maps = (owner.lowerBoundMap.data, owner.upperBoundMap.data)
+            if any(m.num_dims + m.num_symbols or len(m.results) != 1 for m in maps):
+                return None
+            bounds = [apply_map(m, [])[0] for m in maps] + [Span.point(owner.step.value.data)]
+        if not bounds:
+            return None
+        lower, upper, step = bounds
+        length = add(upper, multiply(lower, Span.point(-1)))
+        if length is None or length.slope or length.symbols or length.modulus:
+            return None
+        stride = max(1, step.constant or 1) if step is not None else 1
+        return add(lower, multiply(Span.below(-(-length.high // stride)), Span.point(stride)))
+
+    def _arithmetic(self, op: Any, operands: list[Span | None]) -> Span | None:
+        match op.name:
+            case "arith.constant":
+                constant = constant_of(op.results[0])
+                return None if constant is None else Span.point(constant)
+            case "arith.addi":
+                return add(*operands)
+            case "arith.subi":
+                return add(operands[0], multiply(operands[1], Span.point(-1)))
+            case "arith.muli":
+                return multiply(*operands)
+            case "arith.shli" if (shift := constant_of(op.operands[1])) in range(31):
+                return multiply(operands[0], Span.point(1 << (shift or 0)))
+            case "arith.remsi" | "arith.remui":
+                return _remainder(operands[0], operands[1], unsigned=op.name == "arith.remui")
+            case "arith.index_cast" | "arith.extsi" | "pipe.block":
+                return operands[0]
+            case "affine.apply":
+                return apply_map(op.map.data, operands)[0]
+            case "pipe.trip" if self._step and op.counter.owner is self._loop.body.block:
+                return Span(slope=1)
+        return None
+
+
+def _is_invariant(span: Span | None) -> bool:
+    return span is not None and span.slope == 0 and span.low == span.high
+
+
+def _may_wrap(value: OpResult, span: Span) -> bool:
+    op: Operation = value.op
+    if op.name == "arith.constant":
+        return False
+    type_ = value.type
+    wide = isinstance(type_, IndexType) or (isinstance(type_, IntegerType) and type_.bitwidth >= 32)
+    terms = (span.low, span.high, span.slope, *(factor for _, factor in span.symbols))
+    return not wide or max(map(abs, terms)) >= _NO_WRAP

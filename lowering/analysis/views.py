@@ -1,0 +1,149 @@
+"""From a view, and indices into it, to the buffers and elements that it may stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from xdsl.dialects import func, memref
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, NoneAttr
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.lowering.analysis.effects import ALLOCATIONS, is_buffer
+from tilepipe.lowering.analysis.overlap import Footprint
+from tilepipe.lowering.analysis.spans import Span, SpanAnalysis, add, multiply
+
+Root = SSAValue | str | None
+"""An argument, an allocation, a ring's slot or a global's name. None could be any of them."""
+
+_SAME_INDICES = ("memref.cast", "memref.memory_space_cast", "memref.assume_alignment")
+_SAME_ELEMENTS = ("memref.collapse_shape", "memref.expand_shape")
+_SAME_BUFFER = ("memref.reinterpret_cast", "memref.view", "memref.extract_strided_metadata")
+VIEWS = (*_SAME_INDICES, *_SAME_ELEMENTS, *_SAME_BUFFER, "memref.subview", "tile.transpose")
+
+_YIELDING = ("scf.if", "scf.index_switch", "scf.execute_region", "pipe.block")
+
+
+def locate(
+    view: SSAValue, indices: Footprint, spans: SpanAnalysis, stop_at: Iterable[SSAValue]
+) -> list[tuple[Root, Footprint]]:
+    """The roots that `view[indices]` may lie in, each with the footprint there."""
+    while view not in stop_at and isinstance(view, OpResult):
+        op = view.op
+        if op.name in _SAME_INDICES:
+            pass
+        elif op.name in _SAME_ELEMENTS:
+            indices = whole(op.operands[0])
+        elif isinstance(op, tile.TransposeOp):
+            indices = indices[::-1]
+        elif isinstance(op, memref.SubviewOp):
+            indices = _through_subview(op, indices, spans)
+        elif isinstance(op, pipe.SlotOp):
+            indices = (Span.below(op.versions), *(indices or whole(view)))
+        else:
+            break
+        view = op.operands[0]
+    roots = list(roots_of(view, stop_at))
+    exact = roots == [view] or (isinstance(view, OpResult) and view.op.name == "memref.get_global")
+    return [(root, indices if exact and not _overlaps_itself(view) else ()) for root in roots]
+
+
+def roots_of(view: SSAValue, stop_at: Iterable[SSAValue]) -> Iterator[Root]:
+    seen, pending = {view}, [view]
+    while pending:
+        value = pending.pop()
+        owner: Any = value.block.parent_op() if isinstance(value, BlockArgument) else value.owner
+        if value in stop_at or owner.name in ALLOCATIONS or _is_argument(value):
+            yield value
+        elif owner.name == "memref.get_global":
+            yield owner.name_.string_value()
+        elif not (sources := _sources(value, owner)):
+            yield None
+        else:
+            pending += [source for source in sources if source not in seen]
+            seen.update(sources)
+
+
+def _is_argument(value: SSAValue) -> bool:
+    return (
+        isinstance(value, BlockArgument)
+        and isinstance(owner := value.block.parent_op(), func.FuncOp)
+        and value.block is owner.body.first_block
+    )
+
+
+def _sources(value: Any, owner: Operation) -> Sequence[SSAValue]:
+    """The values that `value` is a view of, or one of."""
+    if owner.name in (*VIEWS, "pipe.slot"):
+        return owner.operands[:1]
+    if owner.name == "arith.select":
+        return owner.operands[1:]
+    if not all(len(region.blocks) == 1 for region in owner.regions):
+        return ()
+    yields = [op for region in owner.regions if (op := region.block.last_op) is not None]
+    if owner.name == "scf.for":
+        position = value.index - isinstance(value, BlockArgument)
+        return [owner.operands[3 + position], yields[0].operands[position]]
+    if owner.name in _YIELDING:
+        return [op.operands[value.index] for op in yields]
+    return ()
+
+
+def whole(buffer: SSAValue) -> Footprint:
+    sizes = tile.shape_of(buffer) if is_buffer(buffer) else ()
+    return tuple(None if size == DYNAMIC_INDEX else Span.below(size) for size in sizes)
+
+
+def _mixed(static: Sequence[int], dynamic: Sequence[SSAValue]) -> list[int | SSAValue]:
+    given = iter(dynamic)
+    return [next(given) if entry == DYNAMIC_INDEX else entry for entry in static]
+
+
+def subview_entries(op: memref.SubviewOp) -> tuple[list[int | SSAValue], ...]:
+    """A subview's offsets, sizes and strides."""
+    return (
+        _mixed(op.static_offsets.get_values(), op.offsets),
+        _mixed(op.static_sizes.get_values(), op.sizes),
+        _mixed(op.static_strides.get_values(), op.strides),
+    )
+
+
+def kept_axes(op: memref.SubviewOp) -> list[int]:
+    """The source axes that a subview keeps. It may drop axes of size 1."""
+    wanted, kept = tile.shape_of(op.result), list[int]()
+    for axis, size in enumerate(op.static_sizes.get_values()):
+        if size != 1 or (len(kept) < len(wanted) and wanted[len(kept)] == 1):
+            kept.append(axis)
+    return kept
+
+
+def _through_subview(op: memref.SubviewOp, indices: Footprint, spans: SpanAnalysis) -> Footprint:
+    def span(entry: int | SSAValue) -> Span | None:
+        return Span.point(entry) if isinstance(entry, int) else spans(entry)
+
+    inner = dict(zip(kept_axes(op), indices))
+    result = []
+    for axis, (offset, size, stride) in enumerate(zip(*subview_entries(op))):
+        index = inner.get(axis)
+        if index is None or size == 1:
+            bound = span(size)
+            index = Span.below(bound.low) if bound and bound.constant is not None else None
+        result.append(add(span(offset), multiply(index, span(stride))))
+    return tuple(result)
+
+
+def _overlaps_itself(buffer: SSAValue) -> bool:
+    """Whether the layout may give two indices one element. Run-time strides are taken not to."""
+    type_ = buffer.type
+    if not isinstance(type_, MemRefType) or isinstance(type_.layout, NoneAttr):
+        return False
+    if (strides := type_.get_strides()) is None:
+        return True
+    reach = 0
+    known = [(abs(s), n) for s, n in zip(strides, type_.get_shape()) if s is not None and n != 1]
+    for stride, size in sorted(known):
+        if stride <= reach:
+            return True
+        reach += stride * (max(size, 2) - 1)
+    return False

@@ -1,0 +1,171 @@
+"""`pipe-expand`: replaces a scheduled loop by its prologue, body and epilogue.
+
+With `n` iterations and a last stage `S`, steps 0 to `S - 1` are the prologue, steps `S` to
+`n - 1` the body, and the `S` steps from `max(n, S)` the epilogue. Outside the body a stage runs
+under a guard that its iteration exists, so the scheduled order holds for every `n`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import arith, scf
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe
+from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, constant_of
+from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS
+from tilepipe.lowering.analysis.plan import LoopPlan
+from tilepipe.lowering.analysis.queues import Queues
+from tilepipe.lowering.limits import MAX_EXPANDED_OPS
+from tilepipe.lowering.steps import Iteration, StepEmitter
+
+_CONSUMED = (pipe.PIPELINE, pipe.NUM_STAGES, pipe.UNSAFE)
+
+
+@dataclass
+class ExpandLoop(RewritePattern):
+    plans: Mapping[scf.ForOp, LoopPlan]
+    """Made before any loop is expanded, while the indices of inner loops are still plain."""
+    merge_epilogue: bool = False
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
+        if loop in self.plans:
+            expand(self.plans[loop], merge_epilogue=self.merge_epilogue)
+
+
+def expand(plan: LoopPlan, *, merge_epilogue: bool = False) -> list[list[Operation]]:
+    """Replace the loop, and return the ops of its three parts.
+
+    With `merge_epilogue` the body runs on to the last step, with guards on its early stages.
+    That suits hardware on which a guard is a free predicate.
+    """
+    _check_expandable(plan)
+    loop = plan.body.loop
+    parts = [Block(), Block(), Block()]
+    expansion = _Expansion(plan)
+    with expansion.builder.at(parts[0]):
+        expansion.prologue(merge_epilogue)
+    with expansion.builder.at(parts[1]):
+        expansion.body(merge_epilogue)
+    with expansion.builder.at(parts[2]):
+        if not merge_epilogue:
+            expansion.epilogue()
+        expansion.drain()
+    ops = [list(part.ops) for part in parts]
+    for part in parts:
+        Rewriter.inline_block(part, InsertPoint.before(loop))
+    Rewriter.replace_op(loop, [], expansion.results())
+    return ops
+
+
+def _check_expandable(plan: LoopPlan) -> None:
+    loop = plan.body.loop
+    for buffer in plan.versions:
+        if isinstance(buffer.owner, LOCAL_ALLOCATIONS):
+            raise ScheduleError(
+                f"{describe_value(buffer)} is not a ring yet; run pipe-ring first",
+                place_of(buffer.owner),
+            )
+    size = sum(1 for _ in loop.walk()) * (plan.schedule.last_stage + 1)
+    if size > MAX_EXPANDED_OPS:
+        raise ScheduleError(
+            f"this loop would expand to {size:,} ops and the limit is {MAX_EXPANDED_OPS:,}; "
+            "use fewer stages",
+            place_of(loop),
+        )
+
+
+class _Expansion:
+    """Iterations are counted from 0 as indices, so that a narrow counter cannot overflow."""
+
+    def __init__(self, plan: LoopPlan) -> None:
+        self._plan = plan
+        self._loop = loop = plan.body.loop
+        self._last = plan.schedule.last_stage
+        for op in list(loop.body.block.ops):
+            if isinstance(op, arith.ConstantOp):
+                op.detach()
+                Rewriter.insert_op(op, InsertPoint.before(loop))
+        before = InsertPoint.before(loop)
+        self.builder = builder = FoldingBuilder(before, loop.location, constants_point=before)
+        start, stop, step = (builder.to_index(bound) for bound in (loop.lb, loop.ub, loop.step))
+        # Negative where the loop is empty, which every comparison with it allows for.
+        self._trips = builder.ceil_divide(builder.subtract(stop, start), step)
+        self._steps = StepEmitter(plan, builder, start, step)
+        self._queues = Queues(plan)
+
+    def _iteration(self, trip: Index) -> Iteration | None:
+        exists = self.builder.less(trip, self._trips)
+        if isinstance(exists, bool):
+            return Iteration(trip) if exists else None
+        return Iteration(trip, exists)
+
+    def _emit_partial_step(self, iterations: Mapping[int, Iteration | None], keep: bool) -> None:
+        live = {stage: iteration for stage, iteration in iterations.items() if iteration}
+        self._steps.emit(live, self._queues.step(live.__contains__, keep_counts=keep))
+
+    def _has_body(self, merged: bool) -> bool:
+        trips = constant_of(self._trips)
+        return trips is None or trips > (0 if merged else self._last)
+
+    def prologue(self, merged: bool) -> None:
+        iterations = [self._iteration(trip) for trip in range(self._last)]
+        for step in range(self._last):
+            started = {stage: iterations[step - stage] for stage in range(step + 1)}
+            self._emit_partial_step(started, self._has_body(merged))
+
+    def body(self, merged: bool) -> None:
+        if not self._has_body(merged):
+            return
+        builder, steps, last = self.builder, self._steps, self._last
+        kept = [(value, age) for value, past in steps.history.items() for age in range(len(past))]
+        initial = [steps.or_unused(steps.history[value][age], value) for value, age in kept]
+
+        def adopt(values: Sequence[SSAValue]) -> None:
+            for (value, age), current in zip(kept, values):
+                current.name_hint = value.name_hint
+                steps.history[value][age] = current
+
+        block = Block(arg_types=[INDEX, *(value.type for value in initial)])
+        trip = block.args[0]
+        is_plain = constant_of(self._loop.lb) == 0 and constant_of(self._loop.step) == 1
+        trip.name_hint = self._plan.body.counter.name_hint if is_plain else "trip"
+        adopt(block.args[1:])
+        with builder.at(block):
+            iterations = {}
+            for stage in steps.stages:
+                ahead = builder.add(trip, last - stage)
+                guarded = self._iteration(ahead) if merged and stage < last else None
+                iterations[stage] = guarded or Iteration(ahead)
+            steps.emit(iterations, self._queues.steady_step())
+            builder.insert(scf.YieldOp(*(steps.or_unused(steps.history[v][age], v) for v, age in kept)))
+        count = self._trips if merged else builder.subtract(self._trips, last)
+        bounds = [builder.value(bound) for bound in (0, count, 1)]
+        loop = builder.insert(scf.ForOp(bounds[0], bounds[1], bounds[2], initial, block))
+        loop.attributes = {k: v for k, v in self._loop.attributes.items() if k not in _CONSUMED}
+        adopt(loop.results)
+
+    def epilogue(self) -> None:
+        builder, last = self.builder, self._last
+        if last == 0:
+            return
+        done = builder.maximum(builder.subtract(self._trips, last), 0)
+        iterations = [self._iteration(builder.add(done, ahead)) for ahead in range(last)]
+        for step in range(last):
+            unfinished = {s: iterations[step + last - s] for s in range(step + 1, last + 1)}
+            self._emit_partial_step(unfinished, False)
+
+    def drain(self) -> None:
+        for queue, count in self._queues.in_flight().items():
+            if count:
+                self.builder.insert(pipe.WaitOp(queue, 0))
+
+    def results(self) -> list[SSAValue | None]:
+        return [self._steps.history[value][0] for value in self._plan.body.carried]

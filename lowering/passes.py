@@ -1,0 +1,113 @@
+"""The passes as `xdsl-opt` knows them. One that refuses its input leaves the module untouched."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+
+from tilepipe.dialects import pipe
+from tilepipe.dialects.verification import check_dominance
+from tilepipe.lowering import pipeliner
+from tilepipe.lowering.placement import place_memory
+from tilepipe.lowering.rewriting import (
+    apply_pattern,
+    outermost_pipelined_loops,
+    pipelined_loops,
+    rewrite_loops,
+)
+from tilepipe.lowering.scheduler import ScheduleLoop
+
+
+class _LoopPass(ModulePass):
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        check_dominance(op)
+        rewrite_loops(list(outermost_pipelined_loops(op)), self.rewrite)
+
+    @abstractmethod
+    def rewrite(self, root: Operation) -> None:
+        """Rewrite the pipelined loops inside `root`."""
+
+
+@dataclass(frozen=True)
+class SoftwarePipelinePass(_LoopPass):
+    """Pipeline every annotated `scf.for`."""
+
+    name = "software-pipeline"
+
+    unsafe_assume_independent: bool = False
+    """Do not refuse schedules that may reorder accesses to buffers from outside the loop."""
+
+    def rewrite(self, root: Operation) -> None:
+        if self.unsafe_assume_independent:
+            for loop in pipelined_loops(root):
+                loop.attributes[pipe.UNSAFE] = UnitAttr()
+        pipeliner.pipeline_loops(root)
+
+
+@dataclass(frozen=True)
+class OutlinePass(_LoopPass):
+    """Turn the components of annotated loops into `pipe.block`s."""
+
+    name = "pipe-outline"
+
+    def rewrite(self, root: Operation) -> None:
+        pipeliner.outline_loops(root)
+
+
+@dataclass(frozen=True)
+class SchedulePass(_LoopPass):
+    """Give each block the stage and order that it lacks."""
+
+    name = "pipe-schedule"
+
+    def rewrite(self, root: Operation) -> None:
+        apply_pattern(ScheduleLoop(), root)
+
+
+@dataclass(frozen=True)
+class RingPass(_LoopPass):
+    """Check each schedule, and give the buffers allocated in its loop their versions."""
+
+    name = "pipe-ring"
+
+    def rewrite(self, root: Operation) -> None:
+        pipeliner.ring_loops(root)
+
+
+@dataclass(frozen=True)
+class ExpandPass(_LoopPass):
+    """Replace each scheduled loop by its prologue, body and epilogue."""
+
+    name = "pipe-expand"
+
+    merge_epilogue: bool = False
+    """Let the body run to the last step, with guards on its early stages."""
+
+    def rewrite(self, root: Operation) -> None:
+        pipeliner.expand_loops(root, merge_epilogue=self.merge_epilogue)
+
+
+@dataclass(frozen=True)
+class LowerSlotsPass(ModulePass):
+    """Replace `pipe.slot` by upstream ops."""
+
+    name = "pipe-lower-slots"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        pipeliner.lower_slots(op.clone())  # A trial, so that a refusal changes nothing.
+        pipeliner.lower_slots(op)
+
+
+@dataclass(frozen=True)
+class PlaceMemoryPass(ModulePass):
+    """Stage loaded tiles in the target's scratch memory."""
+
+    name = "place-memory"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        place_memory(op)

@@ -1,0 +1,66 @@
+"""The pipeliner's steps, each applied to all the loops inside an op, and all of them together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe
+from tilepipe.dialects.builder import enclose
+from tilepipe.lowering.analysis.plan import LoopPlan
+from tilepipe.lowering.expand import ExpandLoop, expand
+from tilepipe.lowering.outline import OutlineLoop
+from tilepipe.lowering.rewriting import apply_pattern, hold, inline_region, pipelined_loops
+from tilepipe.lowering.rings import MakeRings
+from tilepipe.lowering.scheduler import ScheduleLoop
+from tilepipe.lowering.slots import LowerRing, refuse_remaining_slots
+
+
+def outline_loops(root: Operation) -> None:
+    apply_pattern(OutlineLoop(_expand_in_parts), root, inner_first=False)
+
+
+def ring_loops(root: Operation) -> None:
+    apply_pattern(MakeRings(), root)
+
+
+def expand_loops(root: Operation, *, merge_epilogue: bool = False) -> None:
+    plans = {loop: LoopPlan.of(loop) for loop in pipelined_loops(root)}
+    apply_pattern(ExpandLoop(plans, merge_epilogue), root)
+
+
+def lower_slots(root: Operation) -> None:
+    apply_pattern(LowerRing(), root)
+    refuse_remaining_slots(root)
+
+
+def pipeline_loops(root: Operation) -> list[LoopPlan]:
+    """Every step. Gives the loops' plans, innermost first."""
+    plans = _plan_loops(root)
+    apply_pattern(ExpandLoop(plans), root)
+    lower_slots(root)
+    return list(plans.values())
+
+
+def _plan_loops(root: Operation) -> dict[scf.ForOp, LoopPlan]:
+    outline_loops(root)
+    apply_pattern(ScheduleLoop(), root)
+    ring_loops(root)
+    return {loop: LoopPlan.of(loop) for loop in pipelined_loops(root)}
+
+
+def _expand_in_parts(loop: scf.ForOp) -> Sequence[pipe.BlockOp]:
+    holder = hold(loop.clone())
+    Rewriter.replace_op(loop, holder)
+    plans = _plan_loops(holder)
+    _, outermost = plans.popitem()
+    apply_pattern(ExpandLoop(plans), holder)
+    end = outermost.body.loop.next_op
+    assert end is not None
+    blocks = [enclose(ops, InsertPoint.before(end)) for ops in expand(outermost)]
+    lower_slots(holder)
+    inline_region(holder)
+    return blocks

@@ -1,0 +1,82 @@
+"""Applies patterns so that an error about the user's input leaves the IR as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, Region
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe
+
+
+def is_pipelined(op: Operation) -> bool:
+    """Whether `op` is a loop that is marked for pipelining, in any of the ways to mark one."""
+    return isinstance(op, scf.ForOp) and (
+        any(
+            name in (pipe.PIPELINE, pipe.NUM_STAGES) or name.startswith("software_pipeline_")
+            for name in op.attributes
+        )
+        or any(isinstance(child, pipe.BlockOp) for child in op.body.block.ops)
+    )
+
+
+def pipelined_loops(root: Operation) -> list[scf.ForOp]:
+    """Innermost first."""
+    ops = root.walk(region_first=True)
+    return [op for op in ops if isinstance(op, scf.ForOp) and is_pipelined(op)]
+
+
+def outermost_pipelined_loops(root: Operation) -> Iterator[scf.ForOp]:
+    for op in (op for region in root.regions for block in region.blocks for op in block.ops):
+        if isinstance(op, scf.ForOp) and is_pipelined(op):
+            yield op
+        else:
+            yield from outermost_pipelined_loops(op)
+
+
+def apply_pattern(pattern: RewritePattern, root: Operation, *, inner_first: bool = True) -> None:
+    """Offer `pattern` each op inside `root` once, unless an earlier rewrite removed it.
+
+    xDSL's own walker would attach the whole module, in generic form, to a user's error.
+    """
+    rewriter = PatternRewriter(InsertPoint.at_start(root.regions[0].blocks[0]))
+    for op in list(root.walk(region_first=inner_first)):
+        if op is not root and root.is_ancestor(op):
+            rewriter.insertion_point = InsertPoint.before(op)
+            pattern.match_and_rewrite(op, rewriter)
+
+
+def hold(loop: scf.ForOp) -> scf.ExecuteRegionOp:
+    """A new op around a detached loop, with room for what rewrites put beside the loop."""
+    return scf.ExecuteRegionOp(loop.result_types, Region(Block([loop, scf.YieldOp(*loop.results)])))
+
+
+def rewrite_loops(loops: Sequence[scf.ForOp], rewrite: Callable[[Operation], None]) -> None:
+    """Call `rewrite` on an op that holds a copy of each loop. Only if every call succeeds do
+    the rewritten copies replace the loops."""
+    drafts: list[scf.ExecuteRegionOp] = []
+    try:
+        for loop in loops:
+            drafts.append(hold(loop.clone()))
+            Rewriter.insert_op(drafts[-1], InsertPoint.before(loop))
+            rewrite(drafts[-1])
+    except BaseException:
+        for draft in drafts:
+            Rewriter.erase_op(draft)
+        raise
+    for loop, draft in zip(loops, drafts):
+        Rewriter.replace_op(loop, [], draft.results)
+        inline_region(draft)
+
+
+def inline_region(op: scf.ExecuteRegionOp) -> None:
+    """Put the contents of a region of one block in its place."""
+    terminator = op.region.block.last_op
+    assert terminator is not None
+    results = list(terminator.operands)
+    Rewriter.erase_op(terminator)
+    Rewriter.inline_block(op.region.block, InsertPoint.before(op))
+    Rewriter.replace_op(op, [], results)

@@ -1,0 +1,115 @@
+"""`pipe-ring`: checks a loop's schedule, and turns the buffers that it allocates into rings."""
+
+from __future__ import annotations
+
+from xdsl.dialects import memref, scf
+from xdsl.dialects.builtin import MemRefType
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe
+from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS, LoopBody
+from tilepipe.lowering.analysis.dataflow import evaluate
+from tilepipe.lowering.analysis.plan import LoopPlan
+from tilepipe.lowering.rewriting import is_pipelined
+
+
+class MakeRings(RewritePattern):
+    """Before                                 After
+
+    scf.for %i ... {                       %ring = memref.alloc() : memref<2x8xf32>
+      %t = memref.alloc() : memref<8xf32>  scf.for %i ... {
+      ...                                    %t = pipe.slot %ring[%trip]
+    }                                      }
+    """
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
+        if is_pipelined(loop):
+            _make_rings(LoopPlan.of(loop))
+
+
+def _make_rings(plan: LoopPlan) -> None:
+    loop = plan.body.loop
+    builder = FoldingBuilder(InsertPoint.before(loop), loop.location)
+    hoisted: dict[SSAValue, SSAValue] = {}
+    trip: SSAValue | None = None
+    for buffer, versions in plan.versions.items():
+        allocation, type_ = buffer.owner, buffer.type
+        if not isinstance(allocation, LOCAL_ALLOCATIONS):
+            continue
+        assert isinstance(type_, MemRefType)
+        builder.location = allocation.location
+        sizes = [_hoist(plan.body, size, buffer, builder, hoisted) for size in allocation.operands]
+        shape = (versions, *type_.get_shape())
+        ring = builder.result(
+            type(allocation).create(
+                operands=sizes,
+                result_types=[_ring_type(buffer, type_, shape)],
+                properties=dict(allocation.properties),
+                attributes={k: v for k, v in allocation.attributes.items() if k != pipe.MIN_VERSIONS},
+            ),
+            f"{buffer.name_hint or 'buffer'}_ring",
+        )
+        for use in list(buffer.uses):
+            if isinstance(use.operation, memref.DeallocOp):
+                _free_after(loop, use.operation, ring)
+        trip = trip or loop_trip(loop)
+        with builder.at(InsertPoint.before(allocation)):
+            slot = builder.result(pipe.SlotOp(ring, trip))
+        Rewriter.replace_op(allocation, [], [slot])
+
+
+def loop_trip(loop: scf.ForOp) -> SSAValue:
+    """The iteration's number, at the top of the loop's body."""
+    body = loop.body.block
+    if not isinstance(body.first_op, pipe.TripOp):
+        builder = FoldingBuilder(InsertPoint.at_start(body), loop.location)
+        return builder.result(pipe.TripOp(body.args[0]), "trip")
+    return body.first_op.trip
+
+
+def _ring_type(buffer: SSAValue, type_: MemRefType, shape: tuple[int, ...]) -> MemRefType:
+    if type_.layout != MemRefType(type_.element_type, ()).layout:
+        assert isinstance(buffer.owner, Operation)
+        raise ScheduleError(
+            f"{describe_value(buffer)} is allocated with a layout, so it cannot be given versions; "
+            "allocate it without one and take a view",
+            place_of(buffer.owner),
+        )
+    return MemRefType(type_.element_type, shape, memory_space=type_.memory_space)
+
+
+def _free_after(loop: scf.ForOp, dealloc: memref.DeallocOp, ring: SSAValue) -> None:
+    Rewriter.erase_op(dealloc)
+    if not any(isinstance(use.operation, memref.DeallocOp) for use in ring.uses):
+        FoldingBuilder(InsertPoint.after(loop), dealloc.location).insert(memref.DeallocOp.get(ring))
+
+
+def _hoist(
+    body: LoopBody,
+    size: SSAValue,
+    buffer: SSAValue,
+    builder: FoldingBuilder,
+    hoisted: dict[SSAValue, SSAValue],
+) -> SSAValue:
+    """A run-time size, computed before the loop."""
+
+    def compute(value: SSAValue) -> SSAValue:
+        op = body.loose_op(value)
+        if value is body.counter or body.travels(value) or isinstance(op, LOCAL_ALLOCATIONS):
+            assert isinstance(buffer.owner, Operation)
+            raise ScheduleError(
+                f"the size of {describe_value(buffer)} may differ between iterations, so it cannot "
+                "be given versions; allocate the largest size and take a view",
+                place_of(buffer.owner),
+            )
+        if op is not None:
+            builder.insert_clone(op, hoisted)
+        return hoisted.get(value, value)
+
+    return evaluate(size, hoisted, body.loose_inputs, compute)

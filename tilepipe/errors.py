@@ -1,0 +1,81 @@
+"""The errors that tilepipe raises about a user's input. Every layer may import this module."""
+
+from __future__ import annotations
+
+import difflib
+import linecache
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from xdsl.utils.exceptions import DiagnosticException
+
+
+@dataclass(frozen=True)
+class Place:
+    """A position in a user's file. Lines and columns count from 1."""
+
+    file: str
+    line: int
+    column: int = 1
+    width: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    def excerpt(self) -> str:
+        """The source line with a caret under this place, or nothing if the file is gone."""
+        text = linecache.getline(self.file, self.line).rstrip()
+        shown = text.lstrip()
+        start = self.column - 1 - (len(text) - len(shown))
+        if not 0 <= start < len(shown) <= 240:
+            return ""
+        return f"    {shown}\n    {' ' * start}{'^' * max(1, min(self.width, len(shown) - start))}"
+
+
+class Error(DiagnosticException):
+    """Something in the user's input is wrong. The message gives the cause and a way out."""
+
+    __module__ = "tilepipe"
+
+    def __init__(self, message: str, place: Place | None = None) -> None:
+        super().__init__(message, place)
+        self.message = message
+        self.place = place
+        # Read now: the file may change before the error is shown.
+        self._excerpt = place.excerpt() if place else ""
+
+    def __str__(self) -> str:
+        if self.place is None:
+            return self.message
+        headline, _, details = self.message.partition("\n")
+        return "\n".join(filter(None, [f"{self.place}: {headline}", self._excerpt, details]))
+
+
+class ScheduleError(Error):
+    """A schedule is malformed, or would change the loop's result."""
+
+    __module__ = "tilepipe"
+
+
+class CapacityError(Error):
+    """A kernel needs more of a memory than the target has."""
+
+    __module__ = "tilepipe"
+
+
+class RaceError(Error):
+    """A simulation found a race, a deadlock, or an access to memory that it must not touch."""
+
+    __module__ = "tilepipe"
+
+
+class InvalidValueError(Error, ValueError):
+    """A bad target or device description. TVM's users catch these as ValueError."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a mistyped `word`: the nearest name, or else all of them."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(word, names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    return f"choose from {', '.join(names)}" if names else "there are none"
