@@ -226,13 +226,15 @@ class TripOp(IRDLOperation):
 class SlotOp(IRDLOperation):
     """The slot of a ring that an iteration uses: entry `trip` modulo the ring's first axis.
 
-    What a slot holds is undefined until that iteration writes it.
+    What a slot holds is undefined until that iteration writes it. `in_range` says that the
+    modulo has been taken already.
     """
 
     name = "pipe.slot"
 
     ring = operand_def(MemRefType)
     trip = operand_def(IndexType)
+    in_range = opt_prop_def(UnitAttr)
     slot = result_def(MemRefType)
 
     traits = traits_def(NoMemoryEffect())
@@ -259,6 +261,8 @@ class SlotOp(IRDLOperation):
         printer.print_operand(self.ring)
         with printer.in_square_brackets():
             printer.print_operand(self.trip)
+        if self.in_range is not None:
+            printer.print_string(" in_range")
         printer.print_op_attributes(self.attributes)
         printer.print_string(" : ")
         printer.print_attribute(self.ring.type)
@@ -268,9 +272,11 @@ class SlotOp(IRDLOperation):
         ring = parser.parse_unresolved_operand()
         with parser.in_square_brackets():
             trip = parser.parse_operand(IndexType())
+        in_range = parser.parse_optional_keyword("in_range")
         attributes = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
         op = cls(parser.resolve_operand(ring, parser.parse_type()), trip)
+        op.in_range = UnitAttr() if in_range else None
         op.attributes |= attributes
         return op
 

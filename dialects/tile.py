@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Self, cast
+from typing import TYPE_CHECKING, Self, cast
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
@@ -29,6 +29,8 @@ from xdsl.ir import Attribute, BlockArgument, Dialect, Operation, Region, SSAVal
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
+    Operand,
+    VarOperand,
     irdl_op_definition,
     operand_def,
     opt_operand_def,
@@ -65,6 +67,11 @@ def element_of(value: SSAValue) -> Attribute:
 
 def element_bytes(value: SSAValue) -> int:
     return cast(AnyFloat, element_of(value)).size
+
+
+def scope_of(buffer: SSAValue) -> str | None:
+    space = buffer.type.memory_space if isinstance(buffer.type, MemRefType) else None
+    return space.data if isinstance(space, StringAttr) else None
 
 
 def is_tile(value: SSAValue) -> bool:
@@ -184,8 +191,9 @@ class GridOp(IRDLOperation):
 class WindowOp(IRDLOperation):
     """An op on the window of `array` that starts at `offsets` and covers the last axes."""
 
-    array = operand_def(MemRefType)
-    offsets = var_operand_def(IndexType)
+    if TYPE_CHECKING:  # Each op declares its own, since IRDL would put inherited operands last.
+        array: Operand
+        offsets: VarOperand
 
     @property
     def window(self) -> tuple[int, ...]:
@@ -209,6 +217,8 @@ class LoadOp(WindowOp):
 
     name = "tile.load"
 
+    array = operand_def(MemRefType)
+    offsets = var_operand_def(IndexType)
     fill = opt_prop_def(FloatAttr)
     device = opt_prop_def(DeviceAttr)
     tile = result_def(TensorType)
@@ -247,12 +257,12 @@ class StoreOp(WindowOp):
 
     name = "tile.store"
 
+    array = operand_def(MemRefType)
+    offsets = var_operand_def(IndexType)
     tile = operand_def(TensorType)
 
     traits = traits_def(touches(writes=("array",)))
-    assembly_format = (
-        "$tile `,` $array `[` $offsets `]` attr-dict `:` type($tile) `,` type($array)"
-    )
+    assembly_format = "$tile `,` $array `[` $offsets `]` attr-dict `:` type($tile) `,` type($array)"
 
     def __init__(self, tile: SSAValue, array: SSAValue, offsets: Sequence[SSAValue]) -> None:
         super().__init__(operands=[array, offsets, tile])
@@ -274,6 +284,8 @@ class CopyOp(WindowOp):
 
     name = "tile.copy"
 
+    array = operand_def(MemRefType)
+    offsets = var_operand_def(IndexType)
     buffer = operand_def(MemRefType)
     condition = opt_operand_def(i1)
     fill = opt_prop_def(FloatAttr)
@@ -362,9 +374,10 @@ class ProductOp(IRDLOperation):
     `unit` names the hardware that a back end chose for it.
     """
 
-    lhs = operand_def(TensorType | MemRefType)
-    rhs = operand_def(TensorType | MemRefType)
-    unit = opt_prop_def(StringAttr)
+    if TYPE_CHECKING:
+        lhs: Operand
+        rhs: Operand
+        unit: StringAttr | None
 
     def check_product(self, total: SSAValue) -> None:
         lhs, rhs = shape_of(self.lhs), shape_of(self.rhs)
@@ -382,6 +395,9 @@ class DotOp(ProductOp):
 
     name = "tile.dot"
 
+    lhs = operand_def(TensorType | MemRefType)
+    rhs = operand_def(TensorType | MemRefType)
+    unit = opt_prop_def(StringAttr)
     addend = operand_def(TensorType)
     result = result_def(TensorType)
 
@@ -406,6 +422,9 @@ class AccumulateOp(ProductOp):
 
     name = "tile.accumulate"
 
+    lhs = operand_def(TensorType | MemRefType)
+    rhs = operand_def(TensorType | MemRefType)
+    unit = opt_prop_def(StringAttr)
     total = operand_def(MemRefType)
 
     traits = traits_def(touches(reads=("lhs", "rhs", "total"), writes=("total",)))

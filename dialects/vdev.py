@@ -126,7 +126,9 @@ class DeviceAttr(ParametrizedAttribute):
             if fields.get(key) != NoneAttr():
                 parser.raise_error("expected `target`, `id` or `scope`, each at most once")
             parser.parse_punctuation("=")
-            fields[key] = IntAttr(parser.parse_integer()) if key == "id" else parser.parse_attribute()
+            fields[key] = (
+                IntAttr(parser.parse_integer()) if key == "id" else parser.parse_attribute()
+            )
 
         parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_field)
         return list(fields.values())

@@ -70,7 +70,9 @@ def read_annotations(loop: scf.ForOp, components: Sequence[Operation], inner: in
             ", since an inner pipeline takes three (prologue, body and epilogue); put it in an "
             "scf.execute_region to count it as one"
         )
-        raise fault(f"{STAGE} has {len(stages)} entries; it needs {wanted}{nested if inner else ''}")
+        raise fault(
+            f"{STAGE} has {len(stages)} entries; it needs {wanted}{nested if inner else ''}"
+        )
     if len(orders) != len(stages):
         raise fault(f"{ORDER} has {len(orders)} entries; it needs {len(stages)}, as the stages do")
     for stage in stages:

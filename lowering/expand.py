@@ -98,6 +98,8 @@ class _Expansion:
         start, stop, step = (builder.to_index(bound) for bound in (loop.lb, loop.ub, loop.step))
         # Negative where the loop is empty, which every comparison with it allows for.
         self._trips = builder.ceil_divide(builder.subtract(stop, start), step)
+        if not isinstance(self._trips, int) and self._trips.name_hint is None:
+            self._trips.name_hint = "trips"
         self._steps = StepEmitter(plan, builder, start, step)
         self._queues = Queues(plan)
 
@@ -142,10 +144,17 @@ class _Expansion:
             iterations = {}
             for stage in steps.stages:
                 ahead = builder.add(trip, last - stage)
-                guarded = self._iteration(ahead) if merged and stage < last else None
-                iterations[stage] = guarded or Iteration(ahead)
+                if isinstance(ahead, SSAValue) and ahead is not trip:
+                    ahead.name_hint = f"{trip.name_hint or 'trip'}_ahead"
+                exists = None
+                if merged and stage < last:
+                    limit = builder.value(builder.subtract(self._trips, last - stage))
+                    exists = builder.result(arith.CmpiOp(trip, limit, "slt"), "exists")
+                iterations[stage] = Iteration(ahead, exists)
             steps.emit(iterations, self._queues.steady_step())
-            builder.insert(scf.YieldOp(*(steps.or_unused(steps.history[v][age], v) for v, age in kept)))
+            builder.insert(
+                scf.YieldOp(*(steps.or_unused(steps.history[v][age], v) for v, age in kept))
+            )
         count = self._trips if merged else builder.subtract(self._trips, last)
         bounds = [builder.value(bound) for bound in (0, count, 1)]
         loop = builder.insert(scf.ForOp(bounds[0], bounds[1], bounds[2], initial, block))

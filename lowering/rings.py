@@ -51,7 +51,9 @@ def _make_rings(plan: LoopPlan) -> None:
                 operands=sizes,
                 result_types=[_ring_type(buffer, type_, shape)],
                 properties=dict(allocation.properties),
-                attributes={k: v for k, v in allocation.attributes.items() if k != pipe.MIN_VERSIONS},
+                attributes={
+                    k: v for k, v in allocation.attributes.items() if k != pipe.MIN_VERSIONS
+                },
             ),
             f"{buffer.name_hint or 'buffer'}_ring",
         )

@@ -47,7 +47,11 @@ class ScheduleLoop(RewritePattern):
         depth = annotations.read_depth(loop)
         deepest = max(stages.values(), default=0)
         complete = len(stages) == len(body.blocks)
-        if depth is not None and stages and (deepest >= depth or (complete and deepest < depth - 1)):
+        if (
+            depth is not None
+            and stages
+            and (deepest >= depth or (complete and deepest < depth - 1))
+        ):
             raise ScheduleError(
                 f"this loop asks for depth {depth}, but the stages given make it {deepest + 1}; "
                 "leave the depth out, or make them agree",
@@ -85,7 +89,9 @@ def _choose_stages(
     accesses = Accesses.of(body)
     edges = dependences(body, accesses)
     if pipe.UNSAFE in body.loop.attributes:
-        edges = [e for e in edges if not (e.accesses and e.distance and e.subject not in accesses.fresh)]
+        edges = [
+            e for e in edges if not (e.accesses and e.distance and e.subject not in accesses.fresh)
+        ]
     levels = _load_levels(accesses, edges)
     steps = max(levels.values(), default=0) + 1
     last = depth - 1
@@ -95,7 +101,11 @@ def _choose_stages(
     ]
     # What a fixed stage depends on has to precede it; then what cannot be early moves later.
     bounds, _ = settle(
-        [fixed.get(index, last) for index in range(len(wishes))], orders, edges, later=False, fixed=fixed
+        [fixed.get(index, last) for index in range(len(wishes))],
+        orders,
+        edges,
+        later=False,
+        fixed=fixed,
     )
     stages, causes = settle(list(map(min, wishes, bounds)), orders, edges, later=True, fixed=fixed)
 
@@ -124,12 +134,16 @@ def _load_levels(accesses: Accesses, edges: Sequence[Edge]) -> dict[int, int]:
 
     They are the loads, which read outer buffers and write none, and what computes their inputs.
     """
-    outer = [a for root, found in accesses.by_root.items() if root not in accesses.fresh for a in found]
+    outer = [
+        a for root, found in accesses.by_root.items() if root not in accesses.fresh for a in found
+    ]
     writers = {access.component for access in outer if access.writes}
     loads = {access.component for access in outer} - writers
     feeding: dict[int, list[Edge]] = {}
     for edge in edges:
-        is_flow = edge.accesses is None or (edge.subject in accesses.fresh and edge.accesses[0].writes)
+        is_flow = edge.accesses is None or (
+            edge.subject in accesses.fresh and edge.accesses[0].writes
+        )
         if is_flow and edge.source not in writers:
             feeding.setdefault(edge.target, []).append(edge)
 

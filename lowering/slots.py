@@ -61,9 +61,7 @@ def _takes_any_layout(view: SSAValue) -> bool:
             user = use.operation
             if isinstance(user, memref.SubviewOp):
                 pending.append(user.result)
-            elif isinstance(user, pipe.SlotOp) or not user.name.startswith(_ANY_LAYOUT):
-                return False
-            elif isinstance(user, memref.StoreOp) and use.index == 0:
+            elif isinstance(user, pipe.SlotOp) or not user.name.startswith(_ANY_LAYOUT) or (isinstance(user, memref.StoreOp) and use.index == 0):
                 return False
     return True
 

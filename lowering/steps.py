@@ -131,7 +131,9 @@ class StepEmitter:
                 return builder.value(trip)
             if body.travels(value):
                 age = run[0].stage - self._timeline.ready[value]
-                return self.or_unused(self.history[value][age - 1] if age else self._newest(value), value)
+                return self.or_unused(
+                    self.history[value][age - 1] if age else self._newest(value), value
+                )
             if (op := body.loose_op(value)) is not None:
                 builder.insert_clone(op, values)
             return values.get(value, value)

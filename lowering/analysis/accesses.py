@@ -131,7 +131,10 @@ class _Collector:
                     entire = touch.indices is None and root is touch.buffer
                     certain = op.parent_op() is block and (exact or entire)
                     overwrites = touch.overwrites and certain
-                    yield root, Access(index, op, touch.writes, footprint, overwrites, touch.in_order)
+                    yield (
+                        root,
+                        Access(index, op, touch.writes, footprint, overwrites, touch.in_order),
+                    )
 
 
 def indices_of(touch: Touch, spans: SpanAnalysis) -> Footprint:

@@ -49,7 +49,9 @@ class LoopPlan:
             edges = [
                 edge
                 for edge in edges
-                if edge.accesses is None or edge.subject in accesses.fresh or schedule.respects(edge)
+                if edge.accesses is None
+                or edge.subject in accesses.fresh
+                or schedule.respects(edge)
             ]
         check_legal(body, schedule, edges)
 

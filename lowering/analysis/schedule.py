@@ -71,7 +71,9 @@ def settle(
         for edge in outgoing.get(pending.pop(), ()):
             a, b = edge.source, edge.target
             gap = (orders is not None and orders[a] >= orders[b]) - edge.distance
-            moved, stage = (b, min(last, result[a] + gap)) if later else (a, max(0, result[b] - gap))
+            moved, stage = (
+                (b, min(last, result[a] + gap)) if later else (a, max(0, result[b] - gap))
+            )
             if moved not in fixed and (stage > result[moved] if later else stage < result[moved]):
                 result[moved], causes[moved] = stage, edge
                 pending.append(moved)

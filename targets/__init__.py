@@ -1,0 +1,1 @@
+"""Descriptions of chips, and the back ends that emit code for them."""

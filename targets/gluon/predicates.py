@@ -1,0 +1,45 @@
+"""Turns a guard around copies into their condition, which keeps the loop one basic block."""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import constant_of
+from tilepipe.targets.gpu.prepare import ops_of
+
+_HARMLESS = (
+    *("arith.constant", "arith.addi", "arith.subi", "arith.muli", "arith.minsi", "arith.maxsi"),
+    *("memref.dim", "pipe.slot", "pipe.async", "pipe.signal", "scf.yield"),
+)
+
+
+class PredicateCopies(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, guard: scf.IfOp, rewriter: PatternRewriter, /) -> None:
+        body = guard.true_region
+        if guard.false_region.blocks or not all(map(_can_always_run, body.walk())):
+            return
+        for copy in ops_of(guard, tile.CopyOp):
+            conditional = tile.CopyOp(copy.array, copy.offsets, copy.buffer, condition=guard.cond)
+            conditional.properties = copy.properties | {
+                "operandSegmentSizes": conditional.properties["operandSegmentSizes"]
+            }
+            conditional.attributes, conditional.location = copy.attributes, copy.location
+            Rewriter.replace_op(copy, conditional)
+        assert body.block.last_op is not None
+        Rewriter.erase_op(body.block.last_op)
+        rewriter.inline_block(body.block, InsertPoint.before(guard))
+        rewriter.erase(guard)
+
+
+def _can_always_run(op: Operation) -> bool:
+    if isinstance(op, tile.CopyOp):
+        # A skipped copy may still write its buffer, so that must be this iteration's own slot.
+        return op.condition is None and isinstance(op.buffer.owner, pipe.SlotOp)
+    if op.name in ("arith.floordivsi", "arith.ceildivsi"):
+        return bool(constant_of(op.operands[1]))
+    return op.name in _HARMLESS

@@ -1,0 +1,148 @@
+"""Chooses the unit for each matrix product, and leaves wgmmas in flight where a loop allows it."""
+
+from __future__ import annotations
+
+from xdsl.dialects import memref, scf
+from xdsl.dialects.builtin import IntegerAttr, MemRefType, StringAttr, f32, i64
+from xdsl.ir import BlockArgument, Operation, Region, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.lowering.analysis.body import is_loose
+from tilepipe.targets.gluon import layouts
+from tilepipe.targets.gluon.queues import WGMMA, has_queue
+from tilepipe.targets.gpu.prepare import ops_of
+from tilepipe.targets.gpu.summary import note
+
+MMA, FMA = "mma", "fma"
+
+
+def suits_wgmma(dot: tile.DotOp, warps: int) -> bool:
+    rows, columns = tile.shape_of(dot.result)
+    return (
+        has_queue(dot, WGMMA)
+        and tile.element_of(dot.lhs) != f32
+        and layouts.for_wgmma(rows, columns, warps) is not None
+    )
+
+
+def choose_units(root: Operation, warps: int) -> None:
+    for dot in ops_of(root, tile.DotOp):
+        in_registers = tile.is_tile(dot.lhs) or tile.is_tile(dot.rhs)
+        if tile.element_of(dot.lhs) == f32:
+            unit, text = FMA, "f32 multiply-adds, since tensor cores would round to tf32"
+        elif not has_queue(dot, WGMMA):
+            unit, text = MMA, "mma"
+        elif not suits_wgmma(dot, warps):
+            unit, text = MMA, f"mma, since the tile is too small for wgmma on {warps} warps"
+        elif in_registers:
+            unit, text = MMA, "mma, since a factor is in registers"
+        else:
+            unit, text = WGMMA.name, "wgmma, waited for at once"
+        dot.unit = StringAttr(unit)
+        note(dot, text)
+
+
+def buffer_under(view: SSAValue) -> SSAValue:
+    """The allocation that a slot or a transposed view belongs to."""
+    while isinstance(op := view.owner, pipe.SlotOp | tile.TransposeOp):
+        view = op.operands[0]
+    return view
+
+
+class LeaveProductsInFlight(RewritePattern):
+    """A wgmma that only adds to a carried sum need not finish before the next is issued. Its sum
+    moves to a buffer and its block to a queue, and the pipeliner derives the waits.
+
+    The wait then comes before the copy that refills a factor's slot, so that copy must follow
+    the product in each step; and one more slot lets the newest product stay in flight.
+    """
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
+        blocks = [op for op in loop.body.block.ops if isinstance(op, pipe.BlockOp)]
+        sums = [dot for block in blocks if (dot := _carried_sum(block, loop)) is not None]
+        refills = {dot: [_filler(factor, loop) for factor in (dot.lhs, dot.rhs)] for dot in sums}
+        fillers = [block for pair in refills.values() for block in pair if block is not None]
+        if not sums or len(fillers) < 2 * len(sums):
+            return
+        last = max(_number(block, "stage") for block in blocks)
+        first_refill = min(_number(block, "order") for block in fillers)
+        if any(_number(block, "stage") == last for block in fillers) or any(
+            _number(dot.parent_op(), "stage") < last
+            or _number(dot.parent_op(), "order") > first_refill
+            for dot in sums
+        ):
+            return
+        for dot, pair in refills.items():
+            for factor, filler in zip((dot.lhs, dot.rhs), pair):
+                versions = IntegerAttr(last - _number(filler, "stage") + 1, i64)
+                allocation = buffer_under(factor).owner
+                assert isinstance(allocation, Operation)
+                allocation.attributes[pipe.MIN_VERSIONS] = versions
+        for dot in sums:
+            loop = _accumulate_in_buffer(dot, loop)
+
+
+def _number(block: Operation | None, name: str) -> int:
+    assert isinstance(block, pipe.BlockOp)
+    return block.number(name) or 0
+
+
+def _carried_sum(block: pipe.BlockOp, loop: scf.ForOp) -> tile.DotOp | None:
+    """The block's product, if it does nothing else and its sum is read only after the loop."""
+    work = [op for op in block.contents if not is_loose(op)]
+    if len(work) != 1 or not isinstance(dot := work[0], tile.DotOp) or len(block.results) != 1:
+        return None
+    total, result = dot.addend, block.results[0]
+    is_sum = (
+        dot.unit == StringAttr(WGMMA.name)
+        and isinstance(total, BlockArgument)
+        and total.block is loop.body.block
+        and total.has_one_use()
+        and block.terminator.operands[0] is dot.result
+        and [(use.operation, use.index + 1) for use in result.uses]
+        == [(total.block.last_op, total.index)]
+    )
+    return dot if is_sum else None
+
+
+def _filler(factor: SSAValue, loop: scf.ForOp) -> pipe.BlockOp | None:
+    """The block of this loop that copies a factor into its buffer."""
+    users = (use.operation for use in buffer_under(factor).uses)
+    block = next(user for user in users if isinstance(user, tile.CopyOp)).parent_op()
+    return block if isinstance(block, pipe.BlockOp) and block.parent_op() is loop else None
+
+
+def _accumulate_in_buffer(dot: tile.DotOp, loop: scf.ForOp) -> scf.ForOp:
+    block, total, terminator = dot.parent_op(), dot.addend, loop.body.block.last_op
+    assert isinstance(block, pipe.BlockOp) and isinstance(total, BlockArgument) and terminator
+    position = total.index - 1
+    builder = FoldingBuilder(InsertPoint.before(loop), dot.location)
+    type_ = MemRefType(f32, tile.shape_of(total), memory_space=StringAttr(tile.LOCAL))
+    buffer = builder.result(memref.AllocOp([], [], type_), total.name_hint)
+    builder.insert(tile.WriteOp(loop.iter_args[position], buffer))
+
+    terminator.operands = [v for index, v in enumerate(terminator.operands) if index != position]
+    block.terminator.operands = []
+    accumulate = tile.AccumulateOp(dot.lhs, dot.rhs, buffer)
+    accumulate.unit, accumulate.location = dot.unit, dot.location
+    note(accumulate, "async, by wgmma, with one left in flight")
+    Rewriter.replace_op(dot, accumulate, [None])
+    queued = pipe.BlockOp.create(
+        properties=block.properties, regions=[block.detach_region(0)], location=block.location
+    )
+    queued.set_number("queue", WGMMA.number)
+    Rewriter.replace_op(block, queued, [None])
+    loop.body.block.erase_arg(total)
+
+    initial = [value for index, value in enumerate(loop.iter_args) if index != position]
+    body: Region = loop.detach_region(0)
+    shorter = builder.insert(scf.ForOp(loop.lb, loop.ub, loop.step, initial, body))
+    shorter.attributes, shorter.location = loop.attributes, loop.location
+    results: list[SSAValue | None] = list(shorter.results)
+    results.insert(position, builder.result(tile.ReadOp(buffer)))
+    Rewriter.replace_op(loop, [], results)
+    return shorter

@@ -1,0 +1,33 @@
+"""What a GPU back end produces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    """As in a Triton signature, such as `*fp16`; for a descriptor, without its layout."""
+    argument: str
+    """What `launch` passes for it."""
+    is_aligned: bool = False
+    descriptor_layout: str | None = None
+    """For a TMA descriptor: the expression for its shared-memory layout."""
+
+
+@dataclass(frozen=True)
+class Program:
+    backend: str
+    module: ModuleOp
+    source: str
+    entry: str
+    """The name of the device function in `source`."""
+    parameters: Sequence[Parameter]
+    num_warps: int
+    schedule: Sequence[str]
+    """The lines of the report that describe the loops."""

@@ -1,0 +1,162 @@
+"""Writes the scalar arithmetic and control flow of a kernel as Python."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.dialects import arith, memref, scf
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr
+from xdsl.ir import Block, Operation, SSAValue
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import constant_of
+from tilepipe.dialects.locations import op_name, place_of
+from tilepipe.errors import Error
+from tilepipe.targets.gpu.text import Expr, Lines, Names, call, infix, number
+
+INFIX = {
+    "arith.addi": "+",
+    "arith.subi": "-",
+    "arith.muli": "*",
+    "arith.divsi": "//",
+    "arith.remsi": "%",
+    "arith.remui": "%",
+    "arith.andi": "&",
+    "arith.addf": "+",
+    "arith.subf": "-",
+    "arith.mulf": "*",
+    "arith.divf": "/",
+}
+_EXTREMES = {"arith.minsi": "min", "arith.maxsi": "max"}
+
+
+class ScalarWriter(ABC):
+    """The op `a.b` is written by the method `a_b`, unless it is in a table."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.out = Lines(depth=1)
+        self.exprs: dict[SSAValue, Expr] = {}
+        self._variables: dict[SSAValue, str] = {}
+        """Values that go straight into the variable that carries them round a loop."""
+
+    @abstractmethod
+    def size(self, array: SSAValue, axis: int) -> Expr: ...
+
+    @abstractmethod
+    def extreme(self, which: str, a: Expr, b: Expr) -> Expr:
+        """`min` or `max` of two integers."""
+
+    def operand(self, value: SSAValue) -> Expr:
+        """`value`, in the form that a variable of its type holds."""
+        return self.exprs[value]
+
+    def write(self, op: Operation) -> None:
+        if op.name in INFIX:
+            self.write_infix(op, INFIX[op.name])
+        elif op.name in _EXTREMES:
+            a, b = (self.exprs[value] for value in op.operands)
+            self.define(op.results[0], self.extreme(_EXTREMES[op.name], a, b))
+        elif method := getattr(self, op.name.replace(".", "_"), None):
+            method(op)
+        else:
+            raise Error(f"this back end cannot emit {op_name(op)}", place_of(op))
+
+    def write_infix(self, op: Operation, symbol: str) -> None:
+        a, b = (self.exprs[value] for value in op.operands)
+        self.define(op.results[0], infix(a, symbol, b))
+
+    def write_block(self, block: Block) -> None:
+        for op in block.ops:
+            if not isinstance(op, scf.YieldOp):
+                self.write(op)
+
+    def variable(self, value: SSAValue, default: str = "t") -> str:
+        name = self._variables.get(value) or self.names.fresh(value.name_hint or default)
+        self.exprs[value] = Expr(name)
+        return name
+
+    def define(self, value: SSAValue, expr: Expr) -> None:
+        """Give `value` a variable, unless it is a nameless scalar that reads well in place."""
+        if (
+            value.name_hint
+            or tile.is_tile(value)
+            or len(expr.text) > (40 if value.has_one_use() else 12)
+        ):
+            self.out.add(f"{self.variable(value)} = {expr}")
+        else:
+            self.exprs[value] = expr
+
+    def define_call(self, value: SSAValue, function: str, arguments: Sequence[object]) -> None:
+        self.out.add_call(f"{self.variable(value)} = {function}", arguments)
+
+    def arith_constant(self, op: arith.ConstantOp) -> None:
+        if not isinstance(op.value, IntegerAttr | FloatAttr):
+            raise Error("this back end emits only scalar constants", place_of(op))
+        self.exprs[op.result] = number(op.value.value.data)
+
+    def arith_cmpi(self, op: arith.CmpiOp) -> None:
+        if arith.CMPI_COMPARISON_OPERATIONS[op.predicate.value.data] != "slt":
+            raise Error("this back end compares integers only with slt", place_of(op))
+        self.define(op.result, infix(self.exprs[op.lhs], "<", self.exprs[op.rhs]))
+
+    def memref_dim(self, op: memref.DimOp) -> None:
+        axis = constant_of(op.index)
+        assert axis is not None
+        self.exprs[op.result] = self.size(op.source, axis)
+
+    def _assign(self, names: Sequence[str], values: Sequence[SSAValue]) -> None:
+        pairs = [(n, text) for n, v in zip(names, values) if (text := self.operand(v).text) != n]
+        if pairs:
+            self.out.add(" = ".join(", ".join(side) for side in zip(*pairs)))
+
+    def scf_for(self, op: scf.ForOp) -> None:
+        body = op.body.block
+        counter, *carried = body.args
+        yielded: Any = body.last_op
+        positions = {inner: position for position, inner in enumerate(body.ops)}
+        variables = []
+        for argument, initial, last in zip(carried, op.iter_args, yielded.operands):
+            first = self.operand(initial)
+            reusable = initial.has_one_use() and initial.owner.parent is op.parent
+            if reusable and tile.is_tile(initial) and first.text.isidentifier():
+                self._variables[argument] = first.text
+            else:
+                self._variables[argument] = self.names.fresh(argument.name_hint or "t")
+                self.out.add(f"{self._variables[argument]} = {first}")
+            variables.append(self.variable(argument))
+            if tile.is_tile(last) and _replaces(last, argument, positions):
+                self._variables.setdefault(last, variables[-1])
+        bounds = [self.exprs[bound] for bound in (op.lb, op.ub, op.step)]
+        if constant_of(op.step) == 1:
+            bounds = bounds[constant_of(op.lb) == 0 : 2]
+        self.out.add(f"for {self.variable(counter, 'trip')} in {self.loop_range(op, bounds)}:")
+        with self.out.indented():
+            self.write_block(body)
+            self._assign(variables, yielded.operands)
+        self.exprs.update(zip(op.results, map(Expr, variables)))
+
+    def loop_range(self, op: scf.ForOp, bounds: Sequence[Expr]) -> Expr:
+        return call("range", *bounds)
+
+    def scf_if(self, op: scf.IfOp) -> None:
+        variables = [self.names.fresh(result.name_hint or "t") for result in op.results]
+        for head, region in zip((f"if {self.exprs[op.cond]}:", "else:"), op.regions):
+            if region.blocks:
+                self.out.add(head)
+                with self.out.indented():
+                    self.write_block(region.block)
+                    yielded: Any = region.block.last_op
+                    self._assign(variables, yielded.operands)
+        self.exprs.update(zip(op.results, map(Expr, variables)))
+
+
+def _replaces(new: SSAValue, old: SSAValue, positions: dict[Operation, int]) -> bool:
+    """Whether `new` is made by a plain op in the loop's body, after the last use of `old`."""
+    op = new.owner
+    if not isinstance(op, Operation) or op not in positions or op.regions or op.parent is None:
+        return False
+    users = (op.parent.find_ancestor_op_in_block(use.operation) for use in old.uses)
+    return all(user is not None and positions[user] <= positions[op] for user in users)

@@ -1,0 +1,79 @@
+"""Describes a kernel's schedule in words, from its IR just before expansion."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+from xdsl.dialects import memref, scf
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.locations import place_of
+from tilepipe.lowering.analysis.body import main_op
+from tilepipe.lowering.rewriting import is_pipelined
+
+
+def note(op: Operation, text: str) -> None:
+    op.attributes[pipe.NOTE] = StringAttr(text)
+
+
+def where(op: Operation) -> str:
+    place = place_of(op)
+    return f"{Path(place.file).name}:{place.line}" if place else "an unknown line"
+
+
+def size_in_bytes(buffer: SSAValue) -> int:
+    return math.prod(tile.shape_of(buffer)) * tile.element_bytes(buffer)
+
+
+def summarize(root: Operation) -> list[str]:
+    return list(_children(root, ""))
+
+
+def _children(parent: Operation, indent: str) -> Iterator[str]:
+    for op in (op for region in parent.regions for block in region.blocks for op in block.ops):
+        if isinstance(op, scf.ForOp) and is_pipelined(op):
+            yield from _loop(op, indent)
+        elif (action := _action(op)) is not None:
+            yield f"{indent}{action}"
+        else:
+            yield from _children(op, indent)
+
+
+def _note_of(op: Operation) -> str:
+    text = op.attributes.get(pipe.NOTE)
+    return f": {text.data}" if isinstance(text, StringAttr) else ""
+
+
+def _action(op: Operation) -> str | None:
+    if isinstance(op, tile.WindowOp):
+        verb = "store to" if isinstance(op, tile.StoreOp) else "load from"
+        return f"{verb} {tile.name_of(op.array)} at {where(op)}{_note_of(op)}"
+    return f"product at {where(op)}{_note_of(op)}" if isinstance(op, tile.ProductOp) else None
+
+
+def _loop(loop: scf.ForOp, indent: str) -> Iterator[str]:
+    ops = list(loop.body.block.ops)
+    blocks = sorted(
+        (op for op in ops if isinstance(op, pipe.BlockOp)), key=lambda op: op.number("order") or 0
+    )
+    depth = 1 + max((block.number("stage") or 0 for block in blocks), default=0)
+    yield f"{indent}pipeline at {where(loop)}, depth {depth}{_note_of(loop)}"
+    for block in blocks:
+        name = f' "{block.label.data}"' if block.label else ""
+        head = f"{indent}  stage {block.number('stage')} order {block.number('order')}{name}  "
+        lines = list(_children(block, "")) or [f"{main_op(block).name} at {where(block)}"]
+        if text := _note_of(block):
+            lines.append(text.removeprefix(": "))
+        yield head + lines[0]
+        yield from (" " * len(head) + line for line in lines[1:])
+    for slot in ops:
+        if isinstance(slot, pipe.SlotOp) and isinstance(slot.ring.owner, memref.AllocOp):
+            shape = "x".join(map(str, tile.shape_of(slot.slot)))
+            yield (
+                f"{indent}  ring {slot.slot.name_hint}: {slot.versions} x {shape} "
+                f"{tile.element_of(slot.slot)}, {size_in_bytes(slot.ring):,} bytes of shared memory"
+            )

@@ -1,0 +1,156 @@
+"""Compiles emitted source to a cubin or an hsaco with Triton. It needs no GPU."""
+
+from __future__ import annotations
+
+import atexit
+import importlib.metadata
+import json
+import os
+import re
+import subprocess
+import tempfile
+from dataclasses import asdict, dataclass
+from functools import cache as memoize
+from pathlib import Path
+from typing import Any
+
+from tilepipe import emitted
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import Error
+from tilepipe.targets.gpu import cache
+from tilepipe.targets.gpu.prepare import chip_of
+from tilepipe.targets.gpu.program import Program
+
+_CACHE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Binary:
+    code: bytes
+    extension: str
+    shared_bytes: int
+    registers: int
+    spill_bytes: int
+    """For each thread."""
+    async_copies: int
+    """How many the compiled code has, wherever they are in it."""
+    metadata: str
+    """Triton's own, as JSON, for its launcher."""
+    from_cache: bool = False
+
+
+@memoize
+def triton_version() -> str | None:
+    """Found without importing Triton, which a cached kernel does not need."""
+    for distribution in ("triton", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm"):
+        try:
+            return importlib.metadata.version(distribution)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def build(program: Program) -> Binary:
+    # The source is all that Triton sees of the kernel, its constants and tilepipe's version.
+    settings = sorted(
+        (name, value)
+        for name, value in os.environ.items()
+        if re.match("(TRITON|DISABLE|LLVM|PTXAS|AMDGCN)_", name)
+        and not name.endswith(("_DIR", "_HOME"))
+    )
+    parameters = [asdict(parameter) for parameter in program.parameters]
+    arch = chip_of(program.module).option("arch")
+    key = [_CACHE_FORMAT, triton_version(), arch, program.source, parameters, settings]
+    if entry := cache.load(key):
+        return Binary(entry[1], **entry[0], from_cache=True)
+    binary = _compile(program)
+    header = {k: v for k, v in asdict(binary).items() if k not in ("code", "from_cache")}
+    cache.store(key, header, binary.code)
+    return binary
+
+
+def triton_source(program: Program, namespace: dict[str, Any]) -> Any:
+    """The device function with its signature, as `triton.compile` takes it."""
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import JITFunction
+
+    function, kind = namespace[program.entry], ASTSource
+    if program.backend == "gluon":
+        from triton.experimental.gluon._runtime import GluonASTSource as kind
+    elif not isinstance(function, JITFunction):
+        function = JITFunction(function.fn)  # TRITON_INTERPRET is set.
+    signature, hints = {}, {}
+    for index, parameter in enumerate(program.parameters):
+        signature[parameter.name] = parameter.type
+        if parameter.descriptor_layout is not None:
+            layout = eval(parameter.descriptor_layout, namespace)
+            signature[parameter.name] = f"tensordesc<{parameter.type},{layout!r}>"
+        elif parameter.is_aligned:
+            hints[index,] = [["tt.divisibility", 16]]
+    return kind(function, signature, {}, hints)
+
+
+def _compile(program: Program) -> Binary:
+    chip = chip_of(program.module)
+    arch, is_cuda = chip.option("arch"), chip.kind.data == "cuda"
+    with emitted.TRITON_LOCK:
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        _quieten_exit()
+        name = int(arch.removeprefix("sm_")) if is_cuda else arch
+        target = GPUTarget("cuda" if is_cuda else "hip", name, chip.option("warp_size"))
+        options = {"num_warps": program.num_warps, "num_stages": 1, "enable_fp_fusion": True}
+        source = triton_source(program, emitted.execute(program.source))
+        try:
+            compiled = triton.compile(source, target=target, options=options)
+        except Exception as error:
+            raise Error(
+                f"Triton {triton.__version__} could not compile this kernel for {arch}; try "
+                f"smaller tiles, more warps or the other back end\n{str(error).strip()[-1500:]}",
+                place_of(program.module),
+            ) from error
+
+    code, extension = compiled.kernel, "cubin" if is_cuda else "hsaco"
+    if is_cuda:
+        usage = cuobjdump(code, "-res-usage")
+        registers, spills = _figure(usage, "REG:"), _figure(usage, "STACK:")
+    else:
+        listing = compiled.asm["amdgcn"]
+        registers, spills = (
+            _figure(listing, ".vgpr_count:"),
+            4 * _figure(listing, ".vgpr_spill_count:"),
+        )
+    copies = len(re.findall(r"async_(?:tma_)?copy_global_to_local", compiled.asm["ttgir"]))
+    metadata = json.dumps(compiled.metadata._asdict(), default=vars)
+    return Binary(code, extension, compiled.metadata.shared, registers, spills, copies, metadata)
+
+
+@memoize
+def _quieten_exit() -> None:
+    """After a Gluon compile, Triton 3.9 prints thirty lines of "nanobind: leaked ..." at exit.
+    The cause is a cycle through its builder's default arguments, which this cuts at the very end."""
+    from triton._C.libtriton.gluon_ir import GluonOpBuilder
+
+    def cut() -> None:
+        for name in [name for name in vars(GluonOpBuilder) if not name.startswith("__")]:
+            delattr(GluonOpBuilder, name)
+
+    atexit.register(cut)
+
+
+def _figure(text: str, label: str) -> int:
+    found = re.search(rf"{re.escape(label)}\s*(\d+)", text)
+    assert found is not None, f"no {label} in Triton's output"
+    return int(found[1])
+
+
+def cuobjdump(cubin: bytes, flag: str) -> str:
+    """What the cuobjdump in Triton's wheel prints."""
+    from triton import knobs
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [knobs.nvidia.cuobjdump.path, flag, str(path)]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout

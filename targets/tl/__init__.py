@@ -1,0 +1,1 @@
+"""The portable back end: plain Triton, for NVIDIA and AMD."""

@@ -1,0 +1,84 @@
+"""The passes of the `tl` back end.
+
+`tl` has no scratch memory and no stage for a statement. A loop with only a depth goes to Triton's
+own pipeliner where that is safe; any other is expanded here, with its tiles in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
+from xdsl.ir import SSAValue
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import dissolve
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import Error
+from tilepipe.lowering.analysis.plan import LoopPlan
+from tilepipe.lowering.pipeliner import expand_loops
+from tilepipe.lowering.placement import requested_scope
+from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
+from tilepipe.lowering.scheduler import ScheduleLoop
+from tilepipe.targets.gpu import hazards
+from tilepipe.targets.gpu.file import assemble
+from tilepipe.targets.gpu.prepare import chip_of, finish, ops_of, prepare
+from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.gpu.summary import note, summarize
+from tilepipe.targets.tl.writer import HANDED_OVER, TlWriter
+
+
+def lower(module: ModuleOp, num_warps: int, default_depth: int) -> Program:
+    _check_scopes(module)
+    revisited = hazards.revisited_arrays(module)
+    loops = pipelined_loops(module)
+    handed_over = [loop for loop in loops if _triton_can_pipeline(loop, revisited)]
+    prepare(module)
+    apply_pattern(ScheduleLoop(default_depth), module)
+
+    loops = pipelined_loops(module)
+    depths = {loop: LoopPlan.of(loop).schedule.last_stage + 1 for loop in loops}
+    for loop in loops:
+        if loop in handed_over:
+            note(loop, f"left to Triton's pipeliner as num_stages={depths[loop]}")
+        else:
+            note(loop, "expanded with its tiles in registers, so its loads are synchronous")
+    schedule = summarize(module)
+    for loop in loops:
+        if loop in handed_over:
+            _hand_over(loop, depths[loop])
+    expand_loops(module)
+    hazards.order_accesses(module, revisited)
+    finish(module)
+    (function,) = ops_of(module, func.FuncOp)
+    return assemble(module, TlWriter(function, num_warps), "triton", schedule)
+
+
+def _check_scopes(module: ModuleOp) -> None:
+    for load in ops_of(module, tile.LoadOp):
+        if requested_scope(load, chip_of(module)) == tile.SHARED:
+            raise Error(
+                'plain Triton cannot place a tile in shared memory; use backend="gluon", '
+                "or leave out the scope",
+                place_of(load),
+            )
+
+
+def _triton_can_pipeline(loop: scf.ForOp, revisited: Collection[SSAValue]) -> bool:
+    """Triton checks no memory dependence, and only pipelines an innermost loop's own loads."""
+    for op in loop.body.walk():
+        if (
+            isinstance(op, scf.ForOp)
+            or (isinstance(op, pipe.BlockOp) and (op.stage, op.order) != (None, None))
+            or (isinstance(op, tile.WindowOp) and op.array in revisited)
+            or (isinstance(op, tile.LoadOp) and op.device is not None)
+        ):
+            return False
+    return True
+
+
+def _hand_over(loop: scf.ForOp, depth: int) -> None:
+    for block in ops_of(loop, pipe.BlockOp):
+        dissolve(block)
+    loop.attributes = {HANDED_OVER: IntegerAttr(depth, i64)}

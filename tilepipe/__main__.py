@@ -1,0 +1,3 @@
+from tilepipe.cli.main import main
+
+raise SystemExit(main())

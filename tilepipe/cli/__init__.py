@@ -1,0 +1,1 @@
+"""The `tilepipe` and `tilepipe-opt` commands."""

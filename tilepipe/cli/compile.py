@@ -1,0 +1,136 @@
+"""`tilepipe compile`: write the source and binary of the kernels in a Python file."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilepipe.cli.examples import describe_example, example_arguments
+from tilepipe.cli.output import write_files
+from tilepipe.definition import Kernel
+from tilepipe.errors import Error, Place, suggestion
+from tilepipe.targets.target import Target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", type=Path, help="a Python file with @tp.kernel functions; it is run"
+    )
+    parser.add_argument("--target", required=True, help="such as nvidia/nvidia-h100, or JSON")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="without it, only report")
+    parser.add_argument("--backend", help="gluon or triton; by default the target's best")
+    parser.add_argument("--kernel", metavar="NAME", help="by default, every kernel in the file")
+    parser.add_argument("--dtype", default="float16", help="of arrays without --arg (float16)")
+    parser.add_argument(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="NAME=EXAMPLE",
+        help="an example argument, such as a=float32[67,131] or scale=0.5",
+    )
+    parser.add_argument(
+        "-D",
+        dest="constants",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a constant, such as depth=4",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    from tilepipe.targets.gpu.toolchain import triton_version
+
+    target = Target(options.target)
+    kernels = _kernels_in(options.file, options.kernel)
+    examples = assignments(options.arg, "--arg")
+    constants = {
+        name: _literal(text) for name, text in assignments(options.constants, "-D").items()
+    }
+    known = {name for kernel in kernels.values() for name in kernel._signature.parameters}
+    for name in (examples.keys() | constants.keys()) - known - {"num_warps"}:
+        raise Error(f"no kernel here has a parameter {name!r}; {suggestion(name, known)}")
+
+    files: dict[str, bytes] = {}
+    for name, kernel in kernels.items():
+        arguments = example_arguments(kernel._source, examples, options.dtype)
+        own = {
+            k: v for k, v in constants.items() if k in (*kernel._signature.parameters, "num_warps")
+        }
+        compiled = kernel.compile(
+            *arguments.values(), target=target, backend=options.backend, **own
+        )
+        print(compiled.explain())
+        print("for arguments like", ", ".join(map(describe_example, arguments, arguments.values())))
+        files[f"{name}.py"] = compiled.source.encode()
+        if triton_version() is not None:
+            files[f"{name}.{compiled._variant.binary.extension}"] = compiled.binary
+    if options.output is not None:
+        _write({options.output / name: data for name, data in files.items()}, options.output)
+
+
+def _write(files: dict[Path, bytes], folder: Path) -> None:
+    from tilepipe.targets.gpu.file import MARK
+
+    for path in files:
+        if (
+            path.suffix == ".py"
+            and path.is_file()
+            and MARK.encode() not in path.read_bytes().partition(b"\n")[0]
+        ):
+            raise Error(
+                f"{path} exists and is not tilepipe's output; choose another folder with -o"
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    write_files(files)
+    print("wrote", ", ".join(map(str, files)))
+
+
+def assignments(texts: Sequence[str], flag: str) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise Error(f"{flag} takes NAME=VALUE, not {text!r}")
+    return {
+        name.strip(): value.strip() for name, _, value in (text.partition("=") for text in texts)
+    }
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _kernels_in(file: Path, wanted: str | None) -> dict[str, Kernel]:
+    if not file.is_file():
+        raise Error(f"{file} is not a file")
+    sys.path.insert(0, str(file.resolve().parent))
+    try:
+        namespace = runpy.run_path(str(file), run_name="tilepipe_kernels")
+    except Error:
+        raise
+    except SyntaxError as error:
+        place = Place(error.filename or str(file), error.lineno or 1, error.offset or 1)
+        raise Error(f"SyntaxError: {error.msg}", place) from None
+    except (Exception, SystemExit) as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(file)]
+        last = (
+            Place(str(file), frames[-1].lineno or 1, (frames[-1].colno or 0) + 1)
+            if frames
+            else None
+        )
+        raise Error(f"running {file} raised {type(error).__name__}: {error}", last) from None
+
+    kernels = {name: value for name, value in namespace.items() if isinstance(value, Kernel)}
+    if not kernels:
+        raise Error(f"{file} has no kernel; mark a top-level function with @tp.kernel")
+    if wanted is not None and wanted not in kernels:
+        raise Error(f"{file} has no kernel {wanted!r}; {suggestion(wanted, kernels)}")
+    return kernels if wanted is None else {wanted: kernels[wanted]}

@@ -1,0 +1,132 @@
+"""A compiled kernel: what to read, simulate, check and run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilepipe.errors import Error
+from tilepipe.targets.target import Target, architecture
+
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
+    from tilepipe.compiler import Request, Variant
+    from tilepipe.runtime.arguments import Argument
+    from tilepipe.runtime.launcher import Launcher
+
+
+class CompiledKernel:
+    """Made by `Kernel.compile`. It takes arrays of any size and strides, with the dtypes and
+    ranks that it was compiled for; arrays that break an assumption get a variant of their own."""
+
+    __module__ = "tilepipe"
+
+    def __init__(self, request: Request, variant: Variant) -> None:
+        from tilepipe.targets.gpu.toolchain import triton_version
+
+        self._request, self._variant = request, variant
+        self._launchers: dict[object, Launcher] = {}
+        if triton_version() is not None:
+            _ = variant.binary  # So that its errors come from compile().
+
+    def __repr__(self) -> str:
+        name, chip = self._variant.program.entry, architecture(self.target)
+        return f"<tilepipe kernel {name}, compiled by {self.backend} for {chip}>"
+
+    @property
+    def source(self) -> str:
+        """A standalone Python file with a `launch` function."""
+        return self._variant.program.source
+
+    @property
+    def ir(self) -> ModuleOp:
+        """The xDSL module that the source was written from."""
+        return self._variant.program.module
+
+    @property
+    def binary(self) -> bytes:
+        """The cubin or hsaco."""
+        return self._variant.binary.code
+
+    @property
+    def backend(self) -> str:
+        return self._request.backend
+
+    @property
+    def target(self) -> Target:
+        return self._request.target
+
+    def explain(self) -> str:
+        """The schedule, how each load and product is done and why, and the resources used."""
+        from tilepipe.report import report
+
+        return report(self._variant)
+
+    def __call__(self, *args: Any) -> None:
+        """Run on the GPU that the arrays are on, on the current stream. It never simulates."""
+        from tilepipe.runtime import devices
+        from tilepipe.runtime.arrays import Array
+        from tilepipe.runtime.launcher import Launcher
+
+        arguments = self._accept(args)
+        arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
+        device = devices.device_of(arrays, "use k.simulate(...) to run on the CPU")
+        if device.architecture != (wanted := architecture(self.target)):
+            raise Error(
+                f"this kernel was compiled for {wanted} and the arrays are on a GPU of "
+                f"{device.architecture}; compile it with target={device.target()}"
+            )
+        variant = self._variant_for(arguments)
+        with device.activate():
+            if (launcher := self._launchers.get((device, variant.facts))) is None:
+                launcher = Launcher(variant.program, variant.binary)
+                self._launchers[device, variant.facts] = launcher
+            launcher.launch(list(arguments.values()), devices.launch_stream(device, arrays))
+
+    def simulate(self, *args: Any, source: str | None = None) -> None:
+        """Run the emitted source on the CPU, writing into the arrays.
+
+        Raises RaceError on a race, a deadlock or an access out of bounds. `source` runs an edited
+        copy of `self.source` instead.
+        """
+        self._simulate(self._accept_on_host(args), source)
+
+    def check(self, *args: Any) -> None:
+        """Simulate, and compare with the sequential kernel; raise if they differ.
+
+        Both run on copies, so the arrays are left as they are.
+        """
+        from tilepipe.checking import compare_with_sequential
+
+        arguments, request = self._accept_on_host(args), self._request
+        compare_with_sequential(request.module, arguments, request.written, self._simulate)
+
+    def _simulate(self, arguments: Mapping[str, Argument], source: str | None = None) -> None:
+        from tilepipe.runtime.arrays import Array
+        from tilepipe.sim.gpu import simulate
+
+        program = (self._variant_for(arguments) if source is None else self._variant).program
+        values = {k: v.as_numpy() if isinstance(v, Array) else v for k, v in arguments.items()}
+        text = program.source if source is None else source
+        simulate(self.backend, text, values, self._request.written)
+
+    def _variant_for(self, arguments: Mapping[str, Argument]) -> Variant:
+        from tilepipe.runtime.arguments import facts_of
+
+        pairs = zip(map(facts_of, arguments.values()), self._variant.facts)
+        if all(actual.implies(assumed) for actual, assumed in pairs):
+            return self._variant
+        return self._request.variant_for(arguments)
+
+    def _accept(self, args: Sequence[Any]) -> dict[str, Argument]:
+        from tilepipe.runtime.arguments import accept
+
+        return accept(self._request.types, self._request.written, args)
+
+    def _accept_on_host(self, args: Sequence[Any]) -> dict[str, Argument]:
+        arguments = self._accept(args)
+        for name, argument in arguments.items():
+            if (device := getattr(argument, "device", "cpu")) != "cpu":
+                raise Error(f"`{name}` is on a {device} device; simulation needs it on the CPU")
+        return arguments

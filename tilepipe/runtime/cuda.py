@@ -1,0 +1,78 @@
+"""The few calls into NVIDIA's driver that launching needs without torch."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from tilepipe.errors import Error
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_POINTER_DEVICE_ORDINAL = 9
+
+
+@cache
+def _library() -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return library if library.cuInit(0) == 0 else None
+
+
+def _call(name: str, *arguments: object) -> None:
+    if (library := _library()) is None:
+        raise Error("there is no NVIDIA GPU here; use k.simulate(...) to run on the CPU")
+    if status := getattr(library, name)(*arguments):
+        raise Error(f"the CUDA driver's {name} failed with status {status}")
+
+
+def _ask(name: str, *arguments: object) -> int:
+    answer = ctypes.c_int()
+    _call(name, ctypes.byref(answer), *arguments)
+    return answer.value
+
+
+def device_count() -> int:
+    return _ask("cuDeviceGetCount") if _library() else 0
+
+
+@cache
+def capability(ordinal: int) -> tuple[int, int]:
+    device = _ask("cuDeviceGet", ordinal)
+    major, minor = (
+        _ask("cuDeviceGetAttribute", part, device)
+        for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+    )
+    return major, minor
+
+
+def device_holding(address: int) -> int:
+    return _ask("cuPointerGetAttribute", _POINTER_DEVICE_ORDINAL, ctypes.c_uint64(address))
+
+
+def current_device() -> int:
+    return _ask("cuCtxGetDevice")
+
+
+def synchronize(stream: int) -> None:
+    _call("cuStreamSynchronize", ctypes.c_void_p(stream))
+
+
+@cache
+def _primary_context(ordinal: int) -> ctypes.c_void_p:
+    context = ctypes.c_void_p()
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _ask("cuDeviceGet", ordinal))
+    return context
+
+
+@contextmanager
+def on_device(ordinal: int) -> Iterator[None]:
+    """Make current the context that torch and CuPy use for this device."""
+    _call("cuCtxPushCurrent_v2", _primary_context(ordinal))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))

@@ -1,0 +1,83 @@
+"""Reads a DLPack capsule. NumPy's own reader takes neither device memory nor bfloat16."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+from tilepipe.errors import Error
+
+_DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 13: "cuda"}
+_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_READ_ONLY, _COPIED = 1, 2
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+class Tensor(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: str
+    device: str
+    ordinal: int
+    writable: bool
+    capsule: object
+    """It is never consumed, so dropping it gives the memory back to its library."""
+
+
+def export(name: str, value: Any, **options: Any) -> object:
+    try:
+        try:
+            return value.__dlpack__(max_version=(1, 0), **options)
+        except TypeError:
+            return value.__dlpack__(**options)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise Error(f"`{name}` cannot be shared through DLPack: {error}") from error
+
+
+def read(name: str, value: Any) -> Tensor:
+    capsule = export(name, value)
+    api = ctypes.pythonapi
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", api)
+    )
+    pointer = pointer_of(capsule, kind := name_of(capsule))
+    tensor, flags = _Tensor.from_address(pointer), 0
+    if kind == b"dltensor_versioned":
+        versioned = _Versioned.from_address(pointer)
+        tensor, flags = versioned.tensor, versioned.flags
+    dtype = f"{_TYPE_CODES.get(tensor.code, 'unknown')}{tensor.bits}"
+    return Tensor(
+        address=(tensor.data or 0) + tensor.byte_offset,
+        shape=tuple(tensor.shape[: tensor.ndim]),
+        strides=tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
+        dtype=dtype if tensor.lanes == 1 else f"{dtype}x{tensor.lanes}",
+        device=_DEVICES.get(tensor.device_type, f"DLPack device {tensor.device_type}"),
+        ordinal=tensor.device_id,
+        writable=not flags & (_READ_ONLY | _COPIED),
+        capsule=capsule,
+    )

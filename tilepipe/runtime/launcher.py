@@ -1,0 +1,70 @@
+"""Launches a binary through Triton's launcher, with the arguments that the emitted `launch` makes."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tilepipe import emitted
+from tilepipe.errors import Error
+from tilepipe.runtime import cuda
+from tilepipe.runtime.arguments import Argument
+from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.gpu.toolchain import Binary, triton_source
+
+
+class Launcher:
+    """One binary on one device. It stands in for the jitted function in the emitted module, so
+    what runs is the binary that was reported on, and nothing is compiled again."""
+
+    def __init__(self, program: Program, binary: Binary) -> None:
+        from triton.compiler import CompiledKernel
+
+        _ensure_driver()
+        with emitted.TRITON_LOCK:
+            namespace = emitted.execute(program.source)
+            source = triton_source(program, namespace)
+        with tempfile.TemporaryDirectory() as folder:
+            files = {
+                "kernel.json": binary.metadata.encode(),
+                f"kernel.{binary.extension}": binary.code,
+            }
+            for name, contents in files.items():
+                Path(folder, name).write_bytes(contents)
+            self._kernel = CompiledKernel(source, {name: f"{folder}/{name}" for name in files}, "")
+        namespace[program.entry] = self
+        self._launch = namespace["launch"]
+        self._call = threading.local()
+
+    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+        if grid[0] >= 2**31:
+            raise Error(
+                f"the grid has {grid[0]:,} blocks and the limit is 2**31 - 1; use larger tiles"
+            )
+        run = self._kernel[grid[0], 1, 1]
+        return lambda *arguments, **options: run(*arguments, stream=self._call.stream)
+
+    def launch(self, arguments: Sequence[Argument], stream: int) -> None:
+        self._call.stream = stream
+        self._launch(*arguments)
+
+
+def _ensure_driver() -> None:
+    """Older releases of Triton find a GPU only through torch, so give them a driver that doesn't."""
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_target()
+    except RuntimeError:
+        from triton.backends.nvidia import driver as nvidia
+
+        def initialize(self: Any) -> None:
+            self.utils, self.launcher_cls = nvidia.CudaUtils(), nvidia.CudaLauncher
+            self.get_current_device = cuda.current_device
+            self.get_device_capability = cuda.capability
+            self.get_current_stream = lambda ordinal: 0
+
+        driver.set_active(type("Driver", (nvidia.CudaDriver,), {"__init__": initialize})())

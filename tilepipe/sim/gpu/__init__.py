@@ -1,0 +1,54 @@
+"""Runs an emitted file, its `launch` included, on NumPy arrays."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from tilepipe import emitted
+from tilepipe.errors import Error, Place
+from tilepipe.sim.gpu.memory import Clock, GlobalArray
+
+
+def simulate(
+    backend: str, source: str, arguments: Mapping[str, Any], written: Collection[str]
+) -> None:
+    clock = Clock()
+    values = [
+        GlobalArray(name, value, clock, position, is_written=name in written)
+        if isinstance(value, np.ndarray)
+        else value
+        for position, (name, value) in enumerate(arguments.items())
+    ]
+    if backend == "gluon":
+        from tilepipe.sim.gpu.gluon import run
+    else:
+        from tilepipe.sim.gpu.tl import run
+    try:
+        with np.errstate(all="ignore"):
+            run(source, values, clock)
+    except Exception as error:
+        raise _located(error, source, clock) from None
+
+
+def _located(error: BaseException, source: str, clock: Clock) -> BaseException:
+    """The error, at the line of the emitted file that was running."""
+    while type(error).__name__ == "InterpreterError" and error.__cause__ is not None:
+        error = error.__cause__
+    name = emitted.file_name(source)
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == name
+    ]
+    place = None
+    if frames and frames[-1].lineno:
+        text = source.splitlines()[frames[-1].lineno - 1]
+        place = Place(name, frames[-1].lineno, len(text) - len(text.lstrip()) + 1, len(text))
+    if isinstance(error, Error):
+        block = f" (in block {clock.block})" if clock.block >= 0 else ""
+        return type(error)(error.message + block, place)
+    if place is None and not isinstance(error, SyntaxError):
+        return error
+    return Error(f"the emitted code failed with {type(error).__name__}: {error}", place)

@@ -1,0 +1,171 @@
+"""The meaning of `arith` and `math`. Scalar integers are Python ints, in their signed reading."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
+from xdsl.ir import Attribute
+
+from tilepipe.errors import Error
+from tilepipe.sim.ir.machine import MEANINGS, Machine, bit_width, means, numpy_type
+
+
+def wrap(value: int, bits: int) -> int:
+    half = 1 << (bits - 1)
+    return (value + half) % (2 * half) - half
+
+
+def convert(value: Any, type_: Attribute) -> Any:
+    """`value` as a value of a scalar or shaped type."""
+    dtype = numpy_type(type_)
+    if isinstance(value, np.ndarray):
+        return value.astype(dtype)
+    if not issubclass(dtype, np.integer):
+        return dtype(value)
+    if not isinstance(value, int) and not np.isfinite(value):
+        raise Error(f"{value} has no integer value")
+    return wrap(int(value), bit_width(type_))
+
+
+def _towards_zero(a: int, b: int) -> int:
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+_SIGNED: dict[str, Callable[[int, int], int]] = {
+    "addi": operator.add,
+    "subi": operator.sub,
+    "muli": operator.mul,
+    "divsi": _towards_zero,
+    "remsi": lambda a, b: a - b * _towards_zero(a, b),
+    "floordivsi": operator.floordiv,
+    "ceildivsi": lambda a, b: -(-a // b),
+    "minsi": min,
+    "maxsi": max,
+    "andi": operator.and_,
+    "ori": operator.or_,
+    "xori": operator.xor,
+    "shli": lambda a, b: a << min(b, 64),
+    "shrsi": operator.rshift,
+}
+_UNSIGNED = {
+    "divui": "floordivsi",
+    "remui": "remsi",
+    "ceildivui": "ceildivsi",
+    "minui": "minsi",
+    "maxui": "maxsi",
+    "shrui": "shrsi",
+}
+_FLOAT: dict[str, Callable[..., Any]] = {
+    "arith.addf": np.add,
+    "arith.subf": np.subtract,
+    "arith.mulf": np.multiply,
+    "arith.divf": np.divide,
+    "arith.negf": np.negative,
+    "arith.maximumf": np.maximum,
+    "arith.minimumf": np.minimum,
+    "arith.maxnumf": np.fmax,
+    "arith.minnumf": np.fmin,
+    "math.absf": np.abs,
+    "math.powf": np.power,
+    "math.rsqrt": lambda x: 1 / np.sqrt(x),
+    "math.fma": lambda a, b, c: a * b + c,
+    "vector.fma": lambda a, b, c: a * b + c,
+    **{
+        f"math.{name}": getattr(np, name)
+        for name in ("exp", "exp2", "log", "log2", "sqrt", "tanh", "sin", "cos", "floor", "ceil")
+    },
+}
+_ORDERINGS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+
+def _each(function: Callable[..., Any], op: Any, *operands: Any) -> Any:
+    """Apply a function of Python scalars to scalars, or to each element of shaped values."""
+    if not isinstance(operands[0], np.ndarray):
+        return function(*operands)
+    results = [function(*row) for row in zip(*(x.ravel().tolist() for x in operands))]
+    return np.array(results, numpy_type(op.results[0].type)).reshape(operands[0].shape)
+
+
+def integer_op(name: str, a: int, b: int, bits: int) -> int:
+    if name in _UNSIGNED:
+        name, a, b = _UNSIGNED[name], a % (1 << bits), b % (1 << bits)
+    try:
+        return wrap(_SIGNED[name](a, b), bits)
+    except (ZeroDivisionError, ValueError):
+        raise Error(f"the result for {a} and {b} is undefined") from None
+
+
+@means(*(f"arith.{name}" for name in (*_SIGNED, *_UNSIGNED)))
+def _integer(machine: Machine, op: Any, a: Any, b: Any) -> Any:
+    name, bits = op.name.removeprefix("arith."), bit_width(op.result.type)
+    return _each(lambda x, y: integer_op(name, x, y, bits), op, a, b)
+
+
+@means(*_FLOAT)
+def _float(machine: Machine, op: Any, *operands: Any) -> Any:
+    return convert(_FLOAT[op.name](*operands), op.results[0].type)
+
+
+def dense(value: DenseIntOrFPElementsAttr[Any]) -> Any:
+    return (
+        np.array(value.get_values()).astype(numpy_type(value.type)).reshape(value.type.get_shape())
+    )
+
+
+@means("arith.constant")
+def _constant(machine: Machine, op: Any) -> Any:
+    if isinstance(op.value, DenseIntOrFPElementsAttr):
+        return dense(op.value)
+    return convert(op.value.value.data, op.result.type)
+
+
+@means("arith.cmpi")
+def _compare_integers(machine: Machine, op: Any, a: Any, b: Any) -> Any:
+    name = arith.CMPI_COMPARISON_OPERATIONS[op.predicate.value.data]
+    mask = (1 << bit_width(op.lhs.type)) - 1 if name[0] == "u" else -1
+    return _each(lambda x, y: -_ORDERINGS[name[-2:]](x & mask, y & mask), op, a, b)
+
+
+@means("arith.cmpf")
+def _compare_floats(machine: Machine, op: Any, a: Any, b: Any) -> Any:
+    name = arith.CMPF_COMPARISON_OPERATIONS[op.predicate.value.data]
+
+    def compare(x: float, y: float) -> int:
+        if x != x or y != y:
+            return -(name == "true" or name[0] == "u")
+        if name[1:] in _ORDERINGS:
+            return -int(_ORDERINGS[name[1:]](x, y))
+        return -(name in ("true", "ord"))
+
+    return _each(compare, op, a, b)
+
+
+@means("arith.select")
+def _select(machine: Machine, op: Any, condition: Any, yes: Any, no: Any) -> Any:
+    return (
+        np.where(condition, yes, no)
+        if isinstance(condition, np.ndarray)
+        else yes
+        if condition
+        else no
+    )
+
+
+@means(*(f"arith.{n}" for n in ("index_cast", "extsi", "trunci", "sitofp", "fptosi", "fptoui")))
+@means("arith.extf", "arith.truncf", "tile.cast")
+def _cast(machine: Machine, op: Any, value: Any) -> Any:
+    return convert(value, op.results[0].type)
+
+
+@means("arith.extui", "arith.uitofp")
+def _cast_unsigned(machine: Machine, op: Any, value: Any) -> Any:
+    modulus, result = 1 << bit_width(op.operands[0].type), op.results[0].type
+    return _each(lambda x: convert(x % modulus, result), op, value)
+
+
+MEANINGS["ub.poison"] = lambda machine, op: None

@@ -1,0 +1,223 @@
+"""The meaning of `memref`, and of `affine`'s and `vector`'s accesses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseIntOrFPElementsAttr
+from xdsl.ir.affine import AffineMap
+from xdsl.traits import SymbolTable
+
+from tilepipe.dialects.locations import describe_value
+from tilepipe.errors import Error
+from tilepipe.sim.ir.arithmetic import convert, dense, integer_op
+from tilepipe.sim.ir.control import apply_map
+from tilepipe.sim.ir.machine import Machine, bit_width, means, numpy_type
+from tilepipe.sim.ir.memory import OutOfBoundsError, Storage, View
+
+MAX_ELEMENTS = 1 << 26
+
+# By the numbers of `arith.atomic_rmw_kind`.
+_ATOMIC_FLOAT = {0: np.add, 3: np.maximum, 6: np.minimum, 9: np.multiply, 13: np.fmax, 14: np.fmin}
+_ATOMIC_INTEGER = {
+    1: "addi",
+    4: "maxsi",
+    5: "maxui",
+    7: "minsi",
+    8: "minui",
+    10: "muli",
+    11: "ori",
+    12: "andi",
+}
+
+
+def scalar(value: Any) -> Any:
+    return int(value) if isinstance(value, np.integer) else value
+
+
+def _filled_in(static: Sequence[int], dynamic: list[int]) -> list[int]:
+    """Takes the run-time entries from the front of `dynamic`."""
+    return [dynamic.pop(0) if entry == DYNAMIC_INDEX else entry for entry in static]
+
+
+@means("memref.alloc", "memref.alloca", "pipe.barriers")
+def _allocate(machine: Machine, op: Any, *sizes: int) -> View:
+    (result,) = op.results
+    shape = _filled_in(result.type.get_shape(), list(sizes))
+    if min(shape, default=0) < 0 or math.prod(shape) > MAX_ELEMENTS:
+        raise Error(f"the checker cannot allocate a buffer of shape {shape}")
+    data = np.zeros(math.prod(shape), numpy_type(result.type))
+    return View.whole(Storage(describe_value(result), data, is_initialised=False), shape)
+
+
+@means("memref.dealloc")
+def _free(machine: Machine, op: Any, view: View) -> None:
+    machine.memory.free(view.storage)
+
+
+@means("memref.get_global")
+def _global(machine: Machine, op: Any) -> View:
+    name, type_ = op.name_.string_value(), op.memref.type
+    if name not in machine.globals:
+        initial = getattr(SymbolTable.lookup_symbol(op, name), "initial_value", None)
+        data = np.zeros(type_.get_shape(), numpy_type(type_))
+        if isinstance(initial, DenseIntOrFPElementsAttr):
+            data = dense(initial)
+        storage = Storage(f"`@{name}`", data.ravel(), is_initialised=True)
+        machine.globals[name] = View.whole(storage, data.shape)
+    return machine.globals[name]
+
+
+def _index(op: Any, indices: Sequence[int]) -> Sequence[int]:
+    index_map = getattr(op, "map", None)
+    return indices if index_map is None else apply_map(index_map.data, indices)
+
+
+@means("memref.load", "affine.load")
+def _load(machine: Machine, op: Any, view: View, *indices: int) -> Any:
+    return scalar(machine.memory.read(view, view.cell(_index(op, indices))))
+
+
+@means("memref.store", "affine.store")
+def _store(machine: Machine, op: Any, value: Any, view: View, *indices: int) -> None:
+    machine.memory.write(view, view.cell(_index(op, indices)), value)
+
+
+@means("memref.atomic_rmw")
+def _atomic(machine: Machine, op: Any, value: Any, view: View, *indices: int) -> Any:
+    cell, kind = view.cell(indices), op.kind.value.data
+    old = scalar(machine.memory.read(view, cell))
+    if kind in _ATOMIC_FLOAT:
+        value = _ATOMIC_FLOAT[kind](old, value)
+    elif kind in _ATOMIC_INTEGER:
+        value = integer_op(_ATOMIC_INTEGER[kind], old, value, bit_width(op.result.type))
+    machine.memory.write(view, cell, value)
+    return old
+
+
+@means("memref.copy")
+def _copy(machine: Machine, op: Any, source: View, target: View) -> None:
+    if source.shape != target.shape:
+        raise OutOfBoundsError(f"a copy from shape {list(source.shape)} to {list(target.shape)}")
+    machine.memory.write(target, target.cells(), machine.memory.read(source, source.cells()))
+
+
+@means("memref.dim")
+def _dim(machine: Machine, op: Any, view: View, axis: int) -> int:
+    if not 0 <= axis < len(view.shape):
+        raise OutOfBoundsError(f"there is no axis {axis}")
+    return view.shape[axis]
+
+
+@means("memref.cast", "memref.memory_space_cast", "memref.assume_alignment")
+def _same_view(machine: Machine, op: Any, view: View) -> View:
+    return view
+
+
+def _entries(op: Any, dynamic: Sequence[int]) -> list[list[int]]:
+    given = list(dynamic)
+    lists = (op.static_offsets, op.static_sizes, op.static_strides)
+    return [_filled_in(static.get_values(), given) for static in lists]
+
+
+@means("memref.subview")
+def _subview(machine: Machine, op: Any, view: View, *dynamic: int) -> View:
+    offsets, sizes, steps = _entries(op, dynamic)
+    start = view.offset
+    if 0 not in sizes:
+        start = view.cell(offsets)
+        view.cell([offset + (n - 1) * step for offset, n, step in zip(offsets, sizes, steps)])
+    wanted, axes = list(op.result.type.get_shape()), []
+    for axis, size in enumerate(op.static_sizes.get_values()):
+        if wanted and wanted[0] == size:
+            axes.append(axis)
+            wanted.pop(0)
+    strides = tuple(view.strides[axis] * steps[axis] for axis in axes)
+    return replace(view, offset=start, shape=tuple(sizes[axis] for axis in axes), strides=strides)
+
+
+@means("memref.reinterpret_cast")
+def _reinterpret(machine: Machine, op: Any, view: View, *dynamic: int) -> View:
+    (offset,), sizes, strides = _entries(op, dynamic)
+    result = replace(view, offset=offset, shape=tuple(sizes), strides=tuple(strides))
+    if ((cells := result.cells()) < 0).any() or (cells >= view.storage.data.size).any():
+        raise OutOfBoundsError(f"this view reaches outside {view.storage.name}")
+    return result
+
+
+@means("memref.collapse_shape", "memref.expand_shape")
+def _reshape(machine: Machine, op: Any, view: View, *dynamic: int) -> View:
+    groups = [[axis.value.data for axis in group] for group in op.reassociation]
+    if op.name == "memref.collapse_shape":
+        shape = [math.prod(view.shape[axis] for axis in group) for group in groups]
+        strides = [
+            view.strides[max(group, key=lambda a: (view.shape[a] > 1, a))] for group in groups
+        ]
+    else:
+        shape = _filled_in(op.static_output_shape.get_values(), list(dynamic))
+        strides = [
+            stride
+            for group, unit in zip(groups, view.strides)
+            for stride in view.reshaped([shape[axis] for axis in group], unit).strides
+        ] or [1] * len(shape)
+    return replace(view, shape=tuple(shape), strides=tuple(strides))
+
+
+def _lanes(op: Any, view: View, indices: Sequence[int], shape: Sequence[int], mask: Any) -> Any:
+    """The cells of a vector's lanes, and which lanes are used."""
+    cells, inside = view.window(_index(op, indices), shape)
+    used = np.ones(shape, bool) if mask is None else mask != 0
+    if op.name.startswith("vector.transfer"):
+        if op.permutation_map.data != AffineMap.minor_identity(len(indices), len(shape)):
+            raise Error("the checker runs transfers only along the last axes, in order")
+        return cells, used & inside
+    if (used & ~inside).any():
+        raise OutOfBoundsError(f"this vector reaches outside {view.storage.name}")
+    return cells, used
+
+
+@means("vector.load", "vector.maskedload", "vector.transfer_read", "affine.vector_load")
+def _vector_load(machine: Machine, op: Any, view: View, *operands: Any) -> Any:
+    type_, rank = op.results[0].type, len(op.indices)
+    mask = machine.values[op.mask] if getattr(op, "mask", None) else None
+    paddings = (getattr(op, name) for name in ("padding", "pass_thru") if hasattr(op, name))
+    padding = next((machine.values[value] for value in paddings), 0)
+    cells, used = _lanes(op, view, operands[:rank], type_.get_shape(), mask)
+    result = np.full(type_.get_shape(), padding, numpy_type(type_))
+    result[used] = machine.memory.read(view, cells[used])
+    return result
+
+
+@means("vector.store", "vector.transfer_write", "affine.vector_store")
+def _vector_store(machine: Machine, op: Any, vector: Any, view: View, *operands: Any) -> None:
+    rank = len(op.indices)
+    mask = operands[rank] if len(operands) > rank else None
+    cells, used = _lanes(op, view, operands[:rank], vector.shape, mask)
+    machine.memory.write(view, cells[used], vector[used])
+
+
+@means("vector.maskedstore")
+def _masked_store(machine: Machine, op: Any, view: View, *operands: Any) -> None:
+    _vector_store(machine, op, operands[-1], view, *operands[:-1])
+
+
+@means("vector.broadcast", "tile.broadcast")
+def _broadcast(machine: Machine, op: Any, value: Any) -> Any:
+    type_ = op.results[0].type
+    return convert(np.broadcast_to(value, type_.get_shape()), type_)
+
+
+@means("vector.extract")
+def _extract(machine: Machine, op: Any, vector: Any, *dynamic: int) -> Any:
+    return scalar(vector[tuple(_filled_in(op.static_position.get_values(), list(dynamic)))])
+
+
+@means("vector.create_mask")
+def _mask(machine: Machine, op: Any, *sizes: int) -> Any:
+    mask = np.zeros(op.results[0].type.get_shape(), np.int8)
+    mask[tuple(slice(max(size, 0)) for size in sizes)] = -1
+    return mask

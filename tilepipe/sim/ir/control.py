@@ -1,0 +1,105 @@
+"""The meaning of `scf`, `func`, and `affine`'s loops and maps. Schedules are ignored."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.ir import Region
+from xdsl.ir.affine import AffineMap
+from xdsl.traits import SymbolTable
+
+from tilepipe.errors import Error
+from tilepipe.sim.ir.machine import Machine, means
+
+
+def apply_map(affine_map: AffineMap, operands: Sequence[int]) -> tuple[int, ...]:
+    return affine_map.eval(operands[: affine_map.num_dims], operands[affine_map.num_dims :])
+
+
+def _range(start: int, stop: int, step: int) -> range:
+    if step < 1:
+        raise Error(f"the step is {step}; it must be positive")
+    return range(start, stop, step)
+
+
+def _loop(machine: Machine, body: Region, counters: range, initial: Sequence[Any]) -> list[Any]:
+    carried = list(initial)
+    for trip, counter in enumerate(counters):
+        machine.trips[body.block.args[0]] = trip
+        carried = machine.run(body, [counter, *carried])
+    return carried
+
+
+@means("scf.for")
+def _for(machine: Machine, op: Any, start: int, stop: int, step: int, *initial: Any) -> list[Any]:
+    return _loop(machine, op.body, _range(start, stop, step), initial)
+
+
+@means("affine.for")
+def _affine_for(machine: Machine, op: Any, *operands: Any) -> list[Any]:
+    lower, upper, initial = (
+        [machine.values[value] for value in group]
+        for group in (op.lowerBoundOperands, op.upperBoundOperands, op.inits)
+    )
+    start, stop = (
+        max(apply_map(op.lowerBoundMap.data, lower)),
+        min(apply_map(op.upperBoundMap.data, upper)),
+    )
+    return _loop(machine, op.body, _range(start, stop, op.step.value.data), initial)
+
+
+@means("scf.parallel")
+def _parallel(machine: Machine, op: Any, *operands: int) -> None:
+    if op.results:
+        raise Error("the checker does not run reductions; use scf.for")
+    rank = len(op.step)
+    for point in itertools.product(*(_range(*operands[axis::rank]) for axis in range(rank))):
+        machine.run(op.body, point)
+
+
+@means("tile.grid")
+def _grid(machine: Machine, op: Any, *extents: int) -> None:
+    for point in itertools.product(*map(range, extents)):
+        machine.run(op.body, point)
+
+
+@means("scf.while")
+def _while(machine: Machine, op: Any, *initial: Any) -> list[Any]:
+    condition, *values = machine.run(op.before_region, initial)
+    while condition:
+        condition, *values = machine.run(op.before_region, machine.run(op.after_region, values))
+    return values
+
+
+@means("scf.if")
+def _if(machine: Machine, op: Any, condition: int) -> list[Any]:
+    return machine.run(op.true_region if condition else op.false_region)
+
+
+@means("scf.index_switch")
+def _switch(machine: Machine, op: Any, selector: int) -> list[Any]:
+    cases = dict(zip(op.cases.get_values(), op.case_regions))
+    return machine.run(cases.get(selector, op.default_region))
+
+
+@means("scf.execute_region", "memref.alloca_scope", "pipe.block")
+def _region(machine: Machine, op: Any) -> list[Any]:
+    return machine.run(op.regions[0])
+
+
+@means("func.call")
+def _call(machine: Machine, op: Any, *arguments: Any) -> list[Any]:
+    callee = SymbolTable.lookup_symbol(op, op.callee)
+    if callee is None or not callee.regions[0].blocks:
+        raise Error(f"{op.callee} has no body, so the checker cannot run it")
+    outer, machine.values = machine.values, {}
+    results = machine.run(callee.regions[0], arguments)
+    machine.values = outer
+    return results
+
+
+@means("affine.apply", "affine.min")
+def _affine(machine: Machine, op: Any, *operands: int) -> int:
+    return min(apply_map(op.map.data, operands))

@@ -1,0 +1,76 @@
+"""Runs one function of a module on NumPy arrays."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import func
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, ModuleOp, ShapedType
+from xdsl.ir import SSAValue
+
+from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.dialects.verification import verify
+from tilepipe.errors import Error, suggestion
+from tilepipe.sim.ir import arithmetic, buffers, control, linalg, pipes
+from tilepipe.sim.ir.machine import Machine, numpy_type
+from tilepipe.sim.ir.memory import Storage, View
+
+_DIALECTS = (arithmetic, buffers, control, linalg, pipes)  # Importing them fills the table of ops.
+
+
+def functions_of(module: ModuleOp) -> dict[str, func.FuncOp]:
+    """The functions that have a body."""
+    functions = (op for op in module.walk() if isinstance(op, func.FuncOp) and op.body.blocks)
+    return {function.sym_name.data: function for function in functions}
+
+
+def run(
+    module: ModuleOp, *arguments: Any, function: str | None = None, max_steps: int | None = None
+) -> list[Any]:
+    """Call a function, writing into the arrays, and give what it returns.
+
+    `function` may be left out if the module has one, or one called `main`. Raises RaceError on a
+    race, a deadlock, a read of unwritten memory, an access out of bounds, or work left in flight.
+    """
+    verify(module)
+    functions = functions_of(module)
+    name = function or (next(iter(functions)) if len(functions) == 1 else "main")
+    if name not in functions:
+        raise Error(f"the module has no function @{name}; {suggestion(name, functions)}")
+    callee = functions[name]
+    if len(arguments) != len(callee.args):
+        raise Error(
+            f"@{name} takes {len(callee.args)} arguments, not {len(arguments)}", place_of(callee)
+        )
+    values = list(map(_bind, callee.args, arguments))
+    machine = Machine(module, max_steps)
+    try:
+        with np.errstate(all="ignore"):
+            results = machine.run(callee.body, values)
+    except RecursionError:
+        raise Error("calls or regions nest too deeply for the checker", place_of(callee)) from None
+    machine.check_idle()
+    for array, view in zip(arguments, values):
+        if isinstance(view, View) and view.storage.is_changed:
+            array[...] = view.storage.data.reshape(array.shape)
+    return [r.storage.data[r.cells()] if isinstance(r, View) else r for r in results]
+
+
+def _bind(parameter: SSAValue, argument: Any) -> Any:
+    type_, name = parameter.type, describe_value(parameter)
+    if not isinstance(type_, ShapedType):
+        if not isinstance(argument, Real):
+            raise Error(f"{name} is {type_}; pass a number")
+        return arithmetic.convert(argument, type_)
+    shape, dtype = type_.get_shape(), np.dtype(numpy_type(type_))
+    if (
+        not isinstance(argument, np.ndarray)
+        or (argument.dtype, argument.ndim) != (dtype, len(shape))
+        or any(wanted not in (DYNAMIC_INDEX, size) for wanted, size in zip(shape, argument.shape))
+    ):
+        raise Error(f"{name} is {type_}; pass a NumPy array of that shape, with dtype {dtype}")
+    if not isinstance(type_, MemRefType):
+        return argument
+    return View.whole(Storage(name, argument.flatten(), is_initialised=True), argument.shape)

@@ -1,0 +1,83 @@
+"""The meaning of `linalg` on buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from xdsl.ir.affine import AffineDimExpr
+
+from tilepipe.errors import Error
+from tilepipe.sim.ir.buffers import scalar
+from tilepipe.sim.ir.machine import Machine, means
+from tilepipe.sim.ir.memory import View
+
+_WHOLE: dict[str, Callable[..., Any]] = {
+    "linalg.fill": lambda value: value,
+    "linalg.copy": lambda source: source,
+    "linalg.add": np.add,
+    "linalg.sub": np.subtract,
+    "linalg.mul": np.multiply,
+    "linalg.max": np.maximum,
+    "linalg.min": np.minimum,
+    "linalg.exp": np.exp,
+    "linalg.log": np.log,
+    "linalg.sqrt": np.sqrt,
+}
+
+
+def _contents(machine: Machine, operand: Any) -> Any:
+    return machine.memory.read(operand, operand.cells()) if isinstance(operand, View) else operand
+
+
+def _check_on_buffers(op: Any) -> None:
+    if op.results:
+        raise Error("the checker runs linalg on memrefs only; bufferize first")
+
+
+@means(*_WHOLE, "linalg.transpose")
+def _elementwise(machine: Machine, op: Any, *operands: Any) -> None:
+    _check_on_buffers(op)
+    *inputs, output = operands
+    function = _WHOLE.get(op.name) or (lambda source: source.transpose(op.permutation.get_values()))
+    machine.memory.write(output, output.cells(), function(*(_contents(machine, x) for x in inputs)))
+
+
+@means("linalg.matmul")
+def _matmul(machine: Machine, op: Any, *operands: View) -> None:
+    _check_on_buffers(op)
+    a, b, total = (_contents(machine, operand) for operand in operands)
+    axes = ["".join("mnk"[r.position] for r in m.data.results) for m in op.indexing_maps]
+    product = np.einsum("{},{}->{}".format(*axes), a.astype(total.dtype), b.astype(total.dtype))
+    machine.memory.write(operands[2], operands[2].cells(), total + product)
+
+
+@means("linalg.generic")
+def _generic(machine: Machine, op: Any, *operands: Any) -> None:
+    _check_on_buffers(op)
+    maps = [attribute.data for attribute in op.indexing_maps]
+    sizes = {
+        result.position: size
+        for index_map, operand in zip(maps, operands)
+        for result, size in zip(index_map.results, getattr(operand, "shape", ()))
+        if isinstance(result, AffineDimExpr)
+    }
+    memory, outputs = machine.memory, len(op.inputs)
+    for machine.point in np.ndindex(*(sizes[axis] for axis in range(len(sizes)))):
+        indices = [index_map.eval(machine.point, ()) for index_map in maps]
+        memory.op, arguments = op, []
+        for argument, operand, index in zip(op.body.block.args, operands, indices):
+            # An output that the body does not use is not read, so it may be unwritten.
+            if isinstance(operand, View) and argument.first_use is not None:
+                operand = scalar(memory.read(operand, operand.cell(index)))
+            arguments.append(operand)
+        results = machine.run(op.body, arguments)
+        memory.op = op
+        for result, view, index in zip(results, operands[outputs:], indices[outputs:]):
+            memory.write(view, view.cell(index), result)
+
+
+@means("linalg.index")
+def _index(machine: Machine, op: Any) -> int:
+    return int(machine.point[op.dim.value.data])

@@ -1,0 +1,119 @@
+"""The interpreter's loop, and the table through which each dialect gives its ops a meaning."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import IndexType, IntegerType, ModuleOp
+from xdsl.ir import Attribute, Operation, Region, SSAValue
+from xdsl.traits import IsTerminator
+
+from tilepipe import dtypes
+from tilepipe.dialects.locations import op_name, place_of
+from tilepipe.errors import Error, RaceError
+from tilepipe.sim.ir.memory import Job, Memory, View
+
+Meaning = Callable[..., Any]
+"""Takes the machine, the op and its operands; gives its result, or a list of all of them."""
+
+MEANINGS: dict[str, Meaning] = {}
+
+
+def means(*names: str) -> Callable[[Meaning], Meaning]:
+    def register(meaning: Meaning) -> Meaning:
+        MEANINGS.update(dict.fromkeys(names, meaning))
+        return meaning
+
+    return register
+
+
+def numpy_type(type_: Attribute) -> Any:
+    """Of a scalar, or of a shaped type's elements. A true i1 is held as -1, its signed value."""
+    type_ = getattr(type_, "element_type", type_)
+    if isinstance(type_, IntegerType | IndexType):
+        return np.dtype(f"int{next((n for n in (8, 16, 32) if bit_width(type_) <= n), 64)}").type
+    if type_.name == "f64":
+        return np.float64
+    if type_.name not in dtypes.NAMES_IN_IR:
+        raise Error(f"the checker cannot hold values of type {type_}")
+    return dtypes.numpy_type(dtypes.NAMES_IN_IR[type_.name])
+
+
+def bit_width(type_: Attribute) -> int:
+    type_ = getattr(type_, "element_type", type_)
+    return type_.bitwidth if isinstance(type_, IntegerType) else 64
+
+
+@dataclass
+class Queue:
+    open: list[Job] = field(default_factory=list)
+    groups: list[list[Job]] = field(default_factory=list)
+
+
+@dataclass
+class Barrier:
+    phase: int = 0
+    job: Job | None = None
+
+
+class Machine:
+    def __init__(self, module: ModuleOp, max_steps: int | None) -> None:
+        self.module = module
+        self.memory = Memory(module)
+        self.values: dict[SSAValue, Any] = {}
+        self.trips: dict[SSAValue, int] = {}
+        """For each running loop's counter, the number of its iteration."""
+        self.queues: dict[int, Queue] = defaultdict(Queue)
+        self.barriers: dict[tuple[object, int], Barrier] = defaultdict(Barrier)
+        self.globals: dict[str, View] = {}
+        self.point: Sequence[int] = ()
+        """The point of the `linalg` op that is running."""
+        self._steps_left = max_steps
+
+    def run(self, region: Region, arguments: Sequence[Any] = ()) -> list[Any]:
+        """Run a region, and give the operands of its terminator."""
+        if not region.blocks:
+            return []
+        if len(region.blocks) > 1:
+            raise Error("the checker runs structured control flow only, and this has branches")
+        values = self.values
+        values.update(zip(region.block.args, arguments))
+        for op in region.block.ops:
+            operands = [values[operand] for operand in op.operands]
+            if op.next_op is None and op.has_trait(IsTerminator, value_if_unregistered=False):
+                return operands
+            self.memory.op = op
+            try:
+                results = self._execute(op, operands)
+            except Error as error:
+                if error.place is not None or getattr(error, "op", None):
+                    raise
+                raise _at(op, error) from None
+            if op.results:
+                values.update(zip(op.results, results if isinstance(results, list) else [results]))
+        return []
+
+    def _execute(self, op: Operation, operands: list[Any]) -> Any:
+        if self._steps_left is not None:
+            self._steps_left -= 1
+            if self._steps_left < 0:
+                raise Error("this runs too long for the checker; give it smaller sizes")
+        if (meaning := MEANINGS.get(op.name)) is None:
+            raise Error("the checker does not know what this op does; lower it first")
+        return meaning(self, op, *operands)
+
+    def check_idle(self) -> None:
+        queued = [job for q in self.queues.values() for jobs in (q.open, *q.groups) for job in jobs]
+        signalled = [barrier.job for barrier in self.barriers.values() if barrier.job]
+        for job in (*queued, *signalled):
+            raise _at(job.op, RaceError("this work is still in flight at the end; wait for it"))
+
+
+def _at(op: Operation, error: Error) -> Error:
+    located = type(error)(f"{op_name(op)}: {error.message}", place_of(op))
+    vars(located)["op"] = op
+    return located

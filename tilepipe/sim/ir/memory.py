@@ -1,0 +1,172 @@
+"""Buffers, and the happens-before order of the accesses to them.
+
+Asynchronous work is carried out when it is issued, and its accesses stay *open* until a wait
+retires it. Touching an open element is a race in some completion order, so one run covers all.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.ir import Operation
+
+from tilepipe.dialects.locations import describe_op
+from tilepipe.errors import RaceError
+
+Cells = NDArray[np.intp] | int
+"""Positions in a storage."""
+
+_UNWRITTEN, _ANY_TRIP = -2, -1
+
+
+class OutOfBoundsError(RaceError):
+    pass
+
+
+class Storage:
+    def __init__(self, name: str, data: NDArray[Any], *, is_initialised: bool) -> None:
+        self.name, self.data = name, data
+        self.written_in = None if is_initialised else np.full(data.size, _UNWRITTEN, np.int64)
+        """For each cell, the iteration whose ring slot it was written through."""
+        self.open: list[OpenAccess] = []
+        self.is_freed = self.is_changed = False
+
+
+@dataclass(frozen=True, eq=False)
+class OpenAccess:
+    storage: Storage
+    cells: Cells
+    writes: bool
+    op: Operation
+    job: Job
+    in_order: bool
+
+
+@dataclass(eq=False)
+class Job:
+    """One piece of asynchronous work. It is ordered within itself."""
+
+    op: Operation
+    queue: object
+    accesses: list[OpenAccess] = field(default_factory=list)
+
+    def retire(self) -> None:
+        for storage in {access.storage for access in self.accesses}:
+            storage.open = [access for access in storage.open if access.job is not self]
+
+
+@dataclass(frozen=True)
+class View:
+    storage: Storage
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    trip: int = _ANY_TRIP
+
+    @staticmethod
+    def whole(storage: Storage, shape: Sequence[int]) -> View:
+        return View(storage, 0, (), ()).reshaped(shape, 1)
+
+    def reshaped(self, shape: Sequence[int], unit: int) -> View:
+        strides = tuple(unit * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return replace(self, shape=tuple(shape), strides=strides)
+
+    def cell(self, index: Sequence[int]) -> int:
+        if len(index) != len(self.shape) or not all(0 <= i < n for i, n in zip(index, self.shape)):
+            raise OutOfBoundsError(
+                f"{list(index)} is out of bounds in {self.storage.name}, of shape {list(self.shape)}"
+            )
+        return self.offset + sum(i * stride for i, stride in zip(index, self.strides))
+
+    def cells(self) -> NDArray[np.intp]:
+        return self.window([0] * len(self.shape), self.shape)[0]
+
+    def window(
+        self, corner: Sequence[int], sizes: Sequence[int]
+    ) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+        """The cells of a window over the last axes, and which of them are inside the view."""
+        lead = len(corner) - len(sizes)
+        ranges = np.ix_(*(np.arange(start, start + n) for start, n in zip(corner[lead:], sizes)))
+        cells, inside = np.full(sizes, self.offset, np.intp), np.ones(sizes, bool)
+        for index, size, stride in zip([*corner[:lead], *ranges], self.shape, self.strides):
+            cells += index * stride
+            inside &= (index >= 0) & (index < size)
+        return cells, inside
+
+
+class Memory:
+    """Carries out accesses for the op that is running."""
+
+    def __init__(self, op: Operation) -> None:
+        self.op = op
+        self.job: Job | None = None
+
+    @contextmanager
+    def issuing(self, job: Job) -> Iterator[None]:
+        outer, self.job = self.job, job
+        yield
+        self.job = outer
+
+    def read(self, view: View, cells: Cells, *, in_order: bool = False) -> Any:
+        storage = view.storage
+        self._order(storage, cells, False, in_order)
+        if storage.written_in is not None:
+            trips = storage.written_in[cells]
+            if np.any(trips == _UNWRITTEN):
+                raise RaceError(f"read of an element of {storage.name} that nothing has written")
+            if view.trip != _ANY_TRIP and np.any(
+                stale := (trips != view.trip) & (trips != _ANY_TRIP)
+            ):
+                raise RaceError(
+                    f"iteration {view.trip} reads its slot of {storage.name}, which holds what "
+                    f"iteration {np.extract(stale, trips)[0]} wrote"
+                )
+        return storage.data[cells]
+
+    def write(self, view: View, cells: Cells, values: Any, *, in_order: bool = False) -> None:
+        self._order(view.storage, cells, True, in_order)
+        view.storage.data[cells] = values
+        view.storage.is_changed = True
+        if view.storage.written_in is not None:
+            view.storage.written_in[cells] = view.trip
+
+    def spoil(self, view: View) -> None:
+        """Write values that nothing may read."""
+        self._order(view.storage, view.cells(), True, False)
+        if view.storage.written_in is not None:
+            view.storage.written_in[view.cells()] = _UNWRITTEN
+
+    def free(self, storage: Storage) -> None:
+        self._order(storage, np.arange(storage.data.size), True, False)
+        storage.is_freed = True
+
+    def _order(self, storage: Storage, cells: Cells, writes: bool, in_order: bool) -> None:
+        if storage.is_freed:
+            raise RaceError(f"use of {storage.name} after it is freed")
+        job = self.job
+        for other in storage.open:
+            ordered = job is not None and (
+                other.job is job or (in_order and other.in_order and other.job.queue == job.queue)
+            )
+            if (writes or other.writes) and not ordered and _intersect(cells, other.cells):
+                raise RaceError(
+                    f"race on {storage.name}: this {'writes' if writes else 'reads'} an element "
+                    f"that {describe_op(other.op)} may still be "
+                    f"{'writing' if other.writes else 'reading'}; wait for it first"
+                )
+        if job is not None:
+            access = OpenAccess(storage, cells, writes, self.op, job, in_order)
+            storage.open.append(access)
+            job.accesses.append(access)
+
+
+def _intersect(a: Cells, b: Cells) -> bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return bool(np.isin(a, b).any())
