@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TypeVar, cast
 
 from xdsl.builder import Builder
@@ -35,6 +36,11 @@ def constant_of(value: Index) -> int | None:
     if isinstance(op, arith.ConstantOp) and isinstance(op.value, IntegerAttr):
         return op.value.value.data
     return None
+
+
+@lru_cache(maxsize=1024)
+def _integer(value: int, type_: Attribute) -> Attribute:
+    return IntegerAttr(value, cast(IntegerType, type_), truncate_bits=True)
 
 
 class FoldingBuilder:
@@ -69,7 +75,7 @@ class FoldingBuilder:
 
     def insert_clone(self, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:
         """Insert a copy of `op` that keeps its own location."""
-        return self._builder.insert(op.clone(values))
+        return self._builder.insert(op.clone(values) if op.regions else op.clone_without_regions(values))
 
     def result(self, op: Operation, name: str | None = None) -> SSAValue:
         """Insert `op` and return its only result."""
@@ -82,7 +88,7 @@ class FoldingBuilder:
             return index
         if (known := self._constants.get((index, type_))) is not None:
             return known
-        op = arith.ConstantOp(IntegerAttr(index, cast(IntegerType, type_), truncate_bits=True))
+        op = arith.ConstantOp.create(result_types=[type_], properties={"value": _integer(index, type_)})
         if self._constants_point is None:
             return self.result(op, f"c{index}")
         with self.at(self._constants_point):

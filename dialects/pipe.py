@@ -6,6 +6,7 @@ Until `pipe-expand`, a loop with its schedule ignored is a correct sequential pr
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import ClassVar, Self, cast
 
 from xdsl.dialects import scf
@@ -243,6 +244,7 @@ class SlotOp(IRDLOperation):
         super().__init__(operands=[ring, trip], result_types=[self.type_in(ring.type)])
 
     @staticmethod
+    @lru_cache(maxsize=256)  # Making a type costs far more than looking one up.
     def type_in(ring: Attribute) -> MemRefType:
         if not isinstance(ring, MemRefType) or not ring.get_shape() or ring.get_shape()[0] < 1:
             raise VerifyException("a ring is a memref whose first axis has a fixed, positive size")

@@ -11,9 +11,22 @@ from tilepipe.errors import Error
 
 
 def verify(root: Operation) -> None:
-    """Run xDSL's verifiers, then `check_dominance`."""
-    root.verify()
+    """Run xDSL's verifiers, then `check_dominance`. Raises an Error with the op's place."""
+    try:
+        root.verify()
+    except Exception as error:  # Some of xDSL's verifiers raise a bare Exception, or assert.
+        culprit = next(filter(_is_invalid, root.walk(region_first=True)), root)
+        reason = str(error).strip() or "its operands or types are not what it takes"
+        raise Error(f"{op_name(culprit)} is not valid: {reason}", place_of(culprit)) from None
     check_dominance(root)
+
+
+def _is_invalid(op: Operation) -> bool:
+    try:
+        op.verify(verify_nested_ops=False)
+    except Exception:
+        return True
+    return False
 
 
 def check_dominance(root: Operation) -> None:

@@ -18,7 +18,7 @@ from tilepipe.dialects import pipe
 from tilepipe.dialects.builder import enclose
 from tilepipe.dialects.locations import place_of
 from tilepipe.errors import ScheduleError
-from tilepipe.lowering import annotations
+from tilepipe.lowering import tvm
 from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS, LoopBody, is_loose
 from tilepipe.lowering.analysis.effects import touches_of
 from tilepipe.lowering.analysis.views import roots_of
@@ -39,8 +39,8 @@ class OutlineLoop(RewritePattern):
             return
         components = [op for op in loop.body.block.ops if not is_loose(op)]
         _check_limits(loop, len(components))
-        given = annotations.read_annotations(loop, components, sum(map(is_pipelined, components)))
-        annotations.read_depth(loop)
+        given = tvm.read_annotations(loop, components, sum(map(is_pipelined, components)))
+        tvm.read_depth(loop)
 
         blocks: list[pipe.BlockOp] = []
         for op in components:
@@ -54,8 +54,8 @@ class OutlineLoop(RewritePattern):
         if given.stages is None and not all(block.stage is not None for block in blocks):
             _enclose_updates(loop)
 
-        loop.attributes.pop(annotations.STAGE, None)
-        loop.attributes.pop(annotations.ORDER, None)
+        loop.attributes.pop(tvm.STAGE, None)
+        loop.attributes.pop(tvm.ORDER, None)
         loop.attributes[pipe.PIPELINE] = UnitAttr()
 
     def _split(self, inner: scf.ForOp) -> Sequence[pipe.BlockOp]:
@@ -99,7 +99,7 @@ def _as_block(op: Operation) -> pipe.BlockOp:
 
 
 def _mark_double_buffer(component: Operation) -> None:
-    if (choice := component.attributes.pop(annotations.DOUBLE_BUFFER, None)) is None:
+    if (choice := component.attributes.pop(tvm.DOUBLE_BUFFER, None)) is None:
         return
     written = list(
         dict.fromkeys(
@@ -113,7 +113,7 @@ def _mark_double_buffer(component: Operation) -> None:
     )
     if not isinstance(choice, IntegerAttr) or not 0 <= choice.value.data < len(written):
         raise ScheduleError(
-            f"{annotations.DOUBLE_BUFFER} is {choice}, but this component writes {len(written)} "
+            f"{tvm.DOUBLE_BUFFER} is {choice}, but this component writes {len(written)} "
             "buffers; give the position of one of them, counting from 0",
             place_of(component),
         )

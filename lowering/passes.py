@@ -21,6 +21,7 @@ from tilepipe.lowering.rewriting import (
     rewrite_loops,
 )
 from tilepipe.lowering.scheduler import ScheduleLoop
+from tilepipe.lowering.synchronous import DropAsync
 
 
 class _LoopPass(ModulePass):
@@ -101,6 +102,16 @@ class LowerSlotsPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         pipeliner.lower_slots(op.clone())  # A trial, so that a refusal changes nothing.
         pipeliner.lower_slots(op)
+
+
+@dataclass(frozen=True)
+class DropAsyncPass(ModulePass):
+    """Make asynchronous work synchronous, which leaves only upstream ops."""
+
+    name = "pipe-drop-async"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        apply_pattern(DropAsync(), op)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xdsl.dialects import scf
 from xdsl.ir import Operation
@@ -23,8 +23,10 @@ def outline_loops(root: Operation) -> None:
     apply_pattern(OutlineLoop(_expand_in_parts), root, inner_first=False)
 
 
-def ring_loops(root: Operation) -> None:
-    apply_pattern(MakeRings(), root)
+def ring_loops(root: Operation) -> dict[scf.ForOp, LoopPlan]:
+    pattern = MakeRings()
+    apply_pattern(pattern, root)
+    return pattern.plans
 
 
 def expand_loops(root: Operation, *, merge_epilogue: bool = False) -> None:
@@ -37,19 +39,20 @@ def lower_slots(root: Operation) -> None:
     refuse_remaining_slots(root)
 
 
-def pipeline_loops(root: Operation) -> list[LoopPlan]:
-    """Every step. Gives the loops' plans, innermost first."""
+def pipeline_loops(root: Operation, inspect: Callable[[LoopPlan], None] | None = None) -> None:
+    """Every step. `inspect` sees each loop's plan, innermost first, while its loop still stands."""
     plans = _plan_loops(root)
+    if inspect is not None:
+        for plan in plans.values():
+            inspect(plan)
     apply_pattern(ExpandLoop(plans), root)
     lower_slots(root)
-    return list(plans.values())
 
 
 def _plan_loops(root: Operation) -> dict[scf.ForOp, LoopPlan]:
     outline_loops(root)
     apply_pattern(ScheduleLoop(), root)
-    ring_loops(root)
-    return {loop: LoopPlan.of(loop) for loop in pipelined_loops(root)}
+    return ring_loops(root)
 
 
 def _expand_in_parts(loop: scf.ForOp) -> Sequence[pipe.BlockOp]:

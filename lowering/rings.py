@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
 from xdsl.dialects import memref, scf
-from xdsl.dialects.builtin import MemRefType
+from xdsl.dialects.builtin import MemRefType, NoneAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -18,6 +21,7 @@ from tilepipe.lowering.analysis.plan import LoopPlan
 from tilepipe.lowering.rewriting import is_pipelined
 
 
+@dataclass
 class MakeRings(RewritePattern):
     """Before                                 After
 
@@ -27,29 +31,34 @@ class MakeRings(RewritePattern):
     }                                      }
     """
 
+    plans: dict[scf.ForOp, LoopPlan] = field(default_factory=dict)
+    """For each loop that was rewritten, in that order: its plan, which now speaks of slots."""
+
     @op_type_rewrite_pattern
     def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
         if is_pipelined(loop):
-            _make_rings(LoopPlan.of(loop))
+            self.plans[loop] = _make_rings(LoopPlan.of(loop))
 
 
-def _make_rings(plan: LoopPlan) -> None:
+def _make_rings(plan: LoopPlan) -> LoopPlan:
     loop = plan.body.loop
     builder = FoldingBuilder(InsertPoint.before(loop), loop.location)
     hoisted: dict[SSAValue, SSAValue] = {}
     trip: SSAValue | None = None
+    slots: dict[SSAValue, int] = {}
     for buffer, versions in plan.versions.items():
         allocation, type_ = buffer.owner, buffer.type
         if not isinstance(allocation, LOCAL_ALLOCATIONS):
+            slots[buffer] = versions
             continue
         assert isinstance(type_, MemRefType)
         builder.location = allocation.location
         sizes = [_hoist(plan.body, size, buffer, builder, hoisted) for size in allocation.operands]
-        shape = (versions, *type_.get_shape())
+        _check_plain_layout(buffer, type_)
         ring = builder.result(
             type(allocation).create(
                 operands=sizes,
-                result_types=[_ring_type(buffer, type_, shape)],
+                result_types=[_ring_type(type_, versions)],
                 properties=dict(allocation.properties),
                 attributes={
                     k: v for k, v in allocation.attributes.items() if k != pipe.MIN_VERSIONS
@@ -64,6 +73,8 @@ def _make_rings(plan: LoopPlan) -> None:
         with builder.at(InsertPoint.before(allocation)):
             slot = builder.result(pipe.SlotOp(ring, trip))
         Rewriter.replace_op(allocation, [], [slot])
+        slots[slot] = versions
+    return replace(plan, body=LoopBody.of(loop), versions=slots)
 
 
 def loop_trip(loop: scf.ForOp) -> SSAValue:
@@ -75,15 +86,19 @@ def loop_trip(loop: scf.ForOp) -> SSAValue:
     return body.first_op.trip
 
 
-def _ring_type(buffer: SSAValue, type_: MemRefType, shape: tuple[int, ...]) -> MemRefType:
-    if type_.layout != MemRefType(type_.element_type, ()).layout:
+def _check_plain_layout(buffer: SSAValue, type_: MemRefType) -> None:
+    if not isinstance(type_.layout, NoneAttr):
         assert isinstance(buffer.owner, Operation)
         raise ScheduleError(
             f"{describe_value(buffer)} is allocated with a layout, so it cannot be given versions; "
             "allocate it without one and take a view",
             place_of(buffer.owner),
         )
-    return MemRefType(type_.element_type, shape, memory_space=type_.memory_space)
+
+
+@lru_cache(maxsize=256)
+def _ring_type(type_: MemRefType, versions: int) -> MemRefType:
+    return MemRefType(type_.element_type, (versions, *type_.get_shape()), memory_space=type_.memory_space)
 
 
 def _free_after(loop: scf.ForOp, dealloc: memref.DeallocOp, ring: SSAValue) -> None:

@@ -17,7 +17,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from tilepipe.dialects import pipe
 from tilepipe.dialects.locations import place_of
 from tilepipe.errors import ScheduleError
-from tilepipe.lowering import annotations
+from tilepipe.lowering import tvm
 from tilepipe.lowering.analysis.accesses import Accesses
 from tilepipe.lowering.analysis.body import LoopBody
 from tilepipe.lowering.analysis.edges import Edge, dependences
@@ -44,7 +44,7 @@ class ScheduleLoop(RewritePattern):
         body = LoopBody.of(loop)
         stages, orders = (_given(body, name) for name in ("stage", "order"))
         check_numbers(body, stages, orders)
-        depth = annotations.read_depth(loop)
+        depth = tvm.read_depth(loop)
         deepest = max(stages.values(), default=0)
         complete = len(stages) == len(body.blocks)
         if (
@@ -161,10 +161,10 @@ def _load_levels(accesses: Accesses, edges: Sequence[Edge]) -> dict[int, int]:
 
 def _assign_queues(body: LoopBody, stages: Mapping[int, int]) -> None:
     """As in TVM, each asynchronous stage has a queue, numbered as the stage."""
-    asynchronous = annotations.take_async_stages(body.loop)
+    asynchronous = tvm.take_async_stages(body.loop)
     if unused := asynchronous - set(stages.values()):
         raise ScheduleError(
-            f"{annotations.ASYNC_STAGES} holds {min(unused)}, but no component is in that stage; "
+            f"{tvm.ASYNC_STAGES} holds {min(unused)}, but no component is in that stage; "
             f"choose from {sorted(set(stages.values()))}",
             place_of(body.loop),
         )

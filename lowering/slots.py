@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from xdsl.dialects import arith, memref
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, StridedLayoutAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe
-from tilepipe.dialects.builder import FoldingBuilder, Index, constant_of
+from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, constant_of
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS
@@ -61,7 +62,11 @@ def _takes_any_layout(view: SSAValue) -> bool:
             user = use.operation
             if isinstance(user, memref.SubviewOp):
                 pending.append(user.result)
-            elif isinstance(user, pipe.SlotOp) or not user.name.startswith(_ANY_LAYOUT) or (isinstance(user, memref.StoreOp) and use.index == 0):
+            elif (
+                isinstance(user, pipe.SlotOp)
+                or not user.name.startswith(_ANY_LAYOUT)
+                or (isinstance(user, memref.StoreOp) and use.index == 0)
+            ):
                 return False
     return True
 
@@ -73,14 +78,9 @@ def _position(slot: pipe.SlotOp) -> tuple[FoldingBuilder, Index]:
 
 def _to_subview(slot: pipe.SlotOp, dynamic_sizes: Sequence[SSAValue]) -> None:
     builder, position = _position(slot)
-    ring, given = slot.ring.type, iter(dynamic_sizes)
-    assert isinstance(ring, MemRefType)
-    shape = ring.get_shape()[1:]
-    offsets = [position, *[0] * len(shape)]
-    sizes = [1, *(next(given) if size == DYNAMIC_INDEX else size for size in shape)]
-    strides = [1] * len(sizes)
-    type_ = _subview_type(ring, (offsets, sizes, strides), range(1, len(sizes)))
-    view = builder.result(memref.SubviewOp.get(slot.ring, offsets, sizes, strides, type_))
+    properties, type_ = _slot_view(slot.ring.type)
+    operands = [slot.ring, builder.value(position), *dynamic_sizes]
+    view = builder.result(memref.SubviewOp.create(operands=operands, result_types=[type_], properties=dict(properties)))
     Rewriter.replace_op(slot, [], [view])
 
     pending = [view]
@@ -91,6 +91,18 @@ def _to_subview(slot: pipe.SlotOp, dynamic_sizes: Sequence[SSAValue]) -> None:
             if isinstance(user, memref.SubviewOp):
                 type_ = _subview_type(source.type, subview_entries(user), kept_axes(user))
                 pending.append(Rewriter.replace_value_with_new_type(user.result, type_))
+
+
+@lru_cache(maxsize=256)
+def _slot_view(ring: MemRefType) -> tuple[dict[str, Attribute], MemRefType]:
+    """The properties and the type of a subview of one slot. They are slow to make."""
+    source, unknown = Block(arg_types=[ring, INDEX]).args
+    shape = ring.get_shape()[1:]
+    offsets: list[Index] = [unknown, *[0] * len(shape)]
+    sizes: list[Index] = [1, *(unknown if size == DYNAMIC_INDEX else size for size in shape)]
+    strides = [1] * len(sizes)
+    type_ = _subview_type(ring, (offsets, sizes, strides), range(1, len(sizes)))
+    return memref.SubviewOp.get(source, offsets, sizes, strides, type_).properties, type_
 
 
 def _subview_type(

@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, i64
 
-from tilepipe.dialects import pipe, tile, vdev
+from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
-from tilepipe.errors import CapacityError, Error, suggestion
+from tilepipe.errors import CapacityError, Error
 from tilepipe.frontend.observations import Observations
 from tilepipe.frontend.source import FunctionSource
 from tilepipe.frontend.trace import ParameterType, trace_kernel
 from tilepipe.lowering.rewriting import pipelined_loops
 from tilepipe.lowering.scheduler import DEFAULT_DEPTH
 from tilepipe.runtime.arguments import Argument, facts_of, type_of
-from tilepipe.targets.gluon import backend as gluon
+from tilepipe.targets.backends import backend_for, set_target
 from tilepipe.targets.gpu import toolchain
-from tilepipe.targets.gpu.prepare import chip_of, choose_warps, ops_of
+from tilepipe.targets.gpu.prepare import NUM_WARPS, check_warps, chip_of, ops_of
 from tilepipe.targets.gpu.program import Program
-from tilepipe.targets.target import Target, hardware
-from tilepipe.targets.tl import backend as tl
-
-# For each kind of target its back ends, the best first.
-_BACKENDS: dict[str, dict[str, Callable[[ModuleOp, int, int], Program]]] = {
-    "cuda": {"gluon": gluon.lower, "triton": tl.lower},
-    "rocm": {"triton": tl.lower},
-}
+from tilepipe.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -60,7 +53,6 @@ class Request:
     written: Sequence[str]
     target: Target
     backend: str
-    num_warps: int
     observations: Observations
     _variants: dict[object, Variant] = field(default_factory=dict)
 
@@ -72,27 +64,18 @@ class Request:
         target: Target,
         backend: str | None,
     ) -> Request:
-        kind = target.kind.name
-        if backend is not None and str(backend) not in _BACKENDS[kind]:
-            hint = suggestion(str(backend), _BACKENDS[kind])
-            raise Error(f"{kind} targets have no back end {backend!r}; {hint}")
         types = {name: type_of(argument) for name, argument in arguments.items()}
         observations = Observations()
         own = {name: value for name, value in constants.items() if source.is_local(name)}
         module = trace_kernel(source, types, own, observations)
         (function,) = ops_of(module, func.FuncOp)
-        function.attributes[vdev.TARGET] = vdev.TargetAttr.from_options(kind, hardware(target))
-
-        warps = constants.get("num_warps")
-        allowed = [2**n for n in range(6) if 2**n * target.attrs["thread_warp_size"] <= 1024]
-        if warps is not None and warps not in allowed:
-            raise Error(f"num_warps is {warps!r}; choose from {allowed}")
+        set_target(function, target)
+        if (warps := constants.get("num_warps")) is not None:
+            function.attributes[NUM_WARPS] = IntegerAttr(check_warps(warps, function), i64)
         stored = {store.array for store in ops_of(module, tile.StoreOp)}
         written = [name for name, value in zip(types, function.args) if value in stored]
-        chosen = backend or next(iter(_BACKENDS[kind]))
-        return Request(
-            module, types, written, target, chosen, int(warps or choose_warps(module)), observations
-        )
+        chosen, _ = backend_for(function, backend)
+        return Request(module, types, written, target, chosen, observations)
 
     def variant_for(self, arguments: Mapping[str, Argument]) -> Variant:
         facts = tuple(map(facts_of, arguments.values()))
@@ -122,5 +105,5 @@ class Request:
             DictionaryAttr({**tile.argument_attributes(argument), **known.to_attributes()})
             for argument, known in zip(function.args, facts)
         )
-        lower = _BACKENDS[self.target.kind.name][self.backend]
-        return Variant(facts, lower(module, self.num_warps, default_depth))
+        _, lower = backend_for(function, self.backend)
+        return Variant(facts, lower(module, default_depth))

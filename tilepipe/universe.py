@@ -27,5 +27,10 @@ UNIVERSE = Universe(
         "pipe-ring": _lazily("lowering.passes:RingPass"),
         "pipe-expand": _lazily("lowering.passes:ExpandPass"),
         "pipe-lower-slots": _lazily("lowering.passes:LowerSlotsPass"),
+        "pipe-drop-async": _lazily("lowering.passes:DropAsyncPass"),
+    },
+    all_targets={
+        "gluon": _lazily("targets.emitters:GluonEmitter"),
+        "triton": _lazily("targets.emitters:TritonEmitter"),
     },
 )

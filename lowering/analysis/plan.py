@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import IntegerAttr
@@ -61,13 +61,16 @@ class LoopPlan:
             lifetimes = Lifetimes(found, whole(buffer), schedule, Overlap.of(loop), queues)
             count = versions[buffer] = _ring_size(buffer, lifetimes)
             if lifetimes.is_asynchronous:
-                reuse = memory_edges(body, buffer, found, _every(count))
+                reuse = memory_edges(body, buffer, found, _reuse(count, Overlap.of(loop)))
                 edges += [edge for edge in reuse if edge.distance]
         return LoopPlan(body, schedule, queues, versions, edges)
 
 
-def _every(distance: int) -> Callable[[Footprint, Footprint], int]:
-    return lambda a, b: distance
+def _reuse(versions: int, overlap: Overlap) -> Callable[[Footprint, Footprint], int | None]:
+    """The distance at which two accesses to a ring can meet. It ignores the trip count, so that
+    the waits in a loop's body are the same however short the loop is."""
+    endless = replace(overlap, trips=None)
+    return lambda a, b: versions if endless.carried_distance(a, b) else None
 
 
 def _ring_size(buffer: SSAValue, lifetimes: Lifetimes) -> int:

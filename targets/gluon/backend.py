@@ -22,12 +22,13 @@ from tilepipe.targets.gluon.products import LeaveProductsInFlight, choose_units,
 from tilepipe.targets.gluon.writer import GluonWriter
 from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
-from tilepipe.targets.gpu.prepare import chip_of, finish, ops_of, prepare
+from tilepipe.targets.gpu.prepare import chip_of, choose_warps, finish, ops_of, prepare
 from tilepipe.targets.gpu.program import Program
 from tilepipe.targets.gpu.summary import size_in_bytes, summarize
 
 
-def lower(module: ModuleOp, num_warps: int, default_depth: int) -> Program:
+def lower(module: ModuleOp, default_depth: int) -> Program:
+    num_warps = choose_warps(module)
     revisited = hazards.revisited_arrays(module)
     prepare(module)
     # At depth 2, a refill that follows the compute overlaps it only if that is asynchronous.

@@ -46,8 +46,8 @@ def sync_before(op: Operation, *, engines: bool = False) -> None:
     """Make the block's threads meet before `op`, or before the asynchronous work that it is in."""
     while isinstance(parent := op.parent_op(), pipe.AsyncOp | pipe.SignalOp):
         op = parent
-    previous = op.prev_op
-    if not isinstance(previous, pipe.SyncOp) or (engines and previous.engines is None):
+    syncs = [near for near in (op.prev_op, op) if isinstance(near, pipe.SyncOp)]
+    if not any(sync.engines is not None or not engines for sync in syncs):
         FoldingBuilder(InsertPoint.before(op), op.location).insert(pipe.SyncOp(engines=engines))
 
 

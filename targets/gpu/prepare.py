@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import TypeVar
+from numbers import Integral
+from typing import Any, TypeVar
 
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects import func
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.ir import Operation
 from xdsl.transforms.common_subexpression_elimination import cse
 from xdsl.transforms.dead_code_elimination import dce
@@ -24,6 +26,7 @@ from tilepipe.lowering.rewriting import apply_pattern
 
 OpT = TypeVar("OpT")
 
+NUM_WARPS = "tile.num_warps"
 MIN_PRODUCT_SIZE = 16
 
 
@@ -79,11 +82,24 @@ def _check_tiles(module: ModuleOp) -> None:
                 )
 
 
+def check_warps(warps: Any, function: func.FuncOp) -> int:
+    allowed = [2**n for n in range(6) if 2**n * chip_of(function).option("warp_size") <= 1024]
+    if not isinstance(warps, Integral) or warps not in allowed:
+        raise Error(f"num_warps is {warps!r}; choose from {allowed}")
+    return int(warps)
+
+
 def choose_warps(module: ModuleOp) -> int:
-    """Enough warps for each thread to hold 128 sums of a tensor-core product, 64 of any other."""
+    """Unless the function says, enough for each thread to hold 128 sums of a product on tensor
+    cores, or 64 of any other. The choice is kept on the function."""
+    (function,) = ops_of(module, func.FuncOp)
+    if isinstance(given := function.attributes.get(NUM_WARPS), IntegerAttr):
+        return check_warps(given.value.data, function)
     lanes: int = chip_of(module).option("warp_size")
     needs = [
-        math.prod(tile.shape_of(op.result)) * tile.element_bytes(op.lhs) // (256 * lanes)
-        for op in ops_of(module, tile.DotOp)
+        math.prod(tile.shape_of(op.operands[2])) * tile.element_bytes(op.lhs) // (256 * lanes)
+        for op in ops_of(module, tile.ProductOp)
     ]
-    return min(max([4, *needs]), 512 // lanes)
+    warps = min(max([4, *needs]), 512 // lanes)
+    function.attributes[NUM_WARPS] = IntegerAttr(warps, i64)
+    return warps

@@ -23,13 +23,14 @@ from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
-from tilepipe.targets.gpu.prepare import chip_of, finish, ops_of, prepare
+from tilepipe.targets.gpu.prepare import chip_of, choose_warps, finish, ops_of, prepare
 from tilepipe.targets.gpu.program import Program
 from tilepipe.targets.gpu.summary import note, summarize
 from tilepipe.targets.tl.writer import HANDED_OVER, TlWriter
 
 
-def lower(module: ModuleOp, num_warps: int, default_depth: int) -> Program:
+def lower(module: ModuleOp, default_depth: int) -> Program:
+    num_warps = choose_warps(module)
     _check_scopes(module)
     revisited = hazards.revisited_arrays(module)
     loops = pipelined_loops(module)

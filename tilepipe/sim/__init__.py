@@ -2,3 +2,7 @@
 
 Neither uses the pipeliner's analysis, so they cannot share a bug with it.
 """
+
+from tilepipe.sim.ir.interpreter import run
+
+__all__ = ["run"]

@@ -11,8 +11,8 @@ from xdsl.dialects import arith
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.ir import Attribute
 
-from tilepipe.errors import Error
 from tilepipe.sim.ir.machine import MEANINGS, Machine, bit_width, means, numpy_type
+from tilepipe.sim.ir.memory import UndefinedError
 
 
 def wrap(value: int, bits: int) -> int:
@@ -28,7 +28,7 @@ def convert(value: Any, type_: Attribute) -> Any:
     if not issubclass(dtype, np.integer):
         return dtype(value)
     if not isinstance(value, int) and not np.isfinite(value):
-        raise Error(f"{value} has no integer value")
+        raise UndefinedError(f"{value} has no integer value")
     return wrap(int(value), bit_width(type_))
 
 
@@ -91,19 +91,26 @@ def _each(function: Callable[..., Any], op: Any, *operands: Any) -> Any:
     return np.array(results, numpy_type(op.results[0].type)).reshape(operands[0].shape)
 
 
-def integer_op(name: str, a: int, b: int, bits: int) -> int:
+def _integer_op(name: str, a: int, b: int, bits: int) -> int:
     if name in _UNSIGNED:
         name, a, b = _UNSIGNED[name], a % (1 << bits), b % (1 << bits)
     try:
         return wrap(_SIGNED[name](a, b), bits)
     except (ZeroDivisionError, ValueError):
-        raise Error(f"the result for {a} and {b} is undefined") from None
+        raise UndefinedError(f"the result for {a} and {b} is undefined") from None
 
 
 @means(*(f"arith.{name}" for name in (*_SIGNED, *_UNSIGNED)))
 def _integer(machine: Machine, op: Any, a: Any, b: Any) -> Any:
     name, bits = op.name.removeprefix("arith."), bit_width(op.result.type)
-    return _each(lambda x, y: integer_op(name, x, y, bits), op, a, b)
+    return _each(lambda x, y: _integer_op(name, x, y, bits), op, a, b)
+
+
+def combine(name: str, a: Any, b: Any, type_: Attribute) -> Any:
+    """`arith.<name>` on two scalars."""
+    if (function := _FLOAT.get(f"arith.{name}")) is not None:
+        return convert(function(a, b), type_)
+    return _integer_op(name, a, b, bit_width(type_))
 
 
 @means(*_FLOAT)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,26 +14,16 @@ from xdsl.ir.affine import AffineMap
 from xdsl.traits import SymbolTable
 
 from tilepipe.dialects.locations import describe_value
+from tilepipe.dialects.upstream import ATOMIC_KINDS
 from tilepipe.errors import Error
-from tilepipe.sim.ir.arithmetic import convert, dense, integer_op
+from tilepipe.sim.ir.arithmetic import combine, convert, dense
 from tilepipe.sim.ir.control import apply_map
-from tilepipe.sim.ir.machine import Machine, bit_width, means, numpy_type
+from tilepipe.sim.ir.machine import Machine, means, numpy_type
 from tilepipe.sim.ir.memory import OutOfBoundsError, Storage, View
 
 MAX_ELEMENTS = 1 << 26
 
-# By the numbers of `arith.atomic_rmw_kind`.
-_ATOMIC_FLOAT = {0: np.add, 3: np.maximum, 6: np.minimum, 9: np.multiply, 13: np.fmax, 14: np.fmin}
-_ATOMIC_INTEGER = {
-    1: "addi",
-    4: "maxsi",
-    5: "maxui",
-    7: "minsi",
-    8: "minui",
-    10: "muli",
-    11: "ori",
-    12: "andi",
-}
+_ATOMIC_INTEGER = {"maxs": "maxsi", "maxu": "maxui", "mins": "minsi", "minu": "minui"}
 
 
 def scalar(value: Any) -> Any:
@@ -89,12 +80,12 @@ def _store(machine: Machine, op: Any, value: Any, view: View, *indices: int) -> 
 
 @means("memref.atomic_rmw")
 def _atomic(machine: Machine, op: Any, value: Any, view: View, *indices: int) -> Any:
-    cell, kind = view.cell(indices), op.kind.value.data
-    old = scalar(machine.memory.read(view, cell))
-    if kind in _ATOMIC_FLOAT:
-        value = _ATOMIC_FLOAT[kind](old, value)
-    elif kind in _ATOMIC_INTEGER:
-        value = integer_op(_ATOMIC_INTEGER[kind], old, value, bit_width(op.result.type))
+    cell, number = view.cell(indices), op.kind.value.data
+    if not 0 <= number < len(ATOMIC_KINDS):
+        raise Error(f"there is no atomic of kind {number}")
+    old, kind = scalar(machine.memory.read(view, cell)), ATOMIC_KINDS[number]
+    if kind != "assign":
+        value = combine(_ATOMIC_INTEGER.get(kind, kind), old, value, op.result.type)
     machine.memory.write(view, cell, value)
     return old
 
@@ -214,6 +205,15 @@ def _broadcast(machine: Machine, op: Any, value: Any) -> Any:
 @means("vector.extract")
 def _extract(machine: Machine, op: Any, vector: Any, *dynamic: int) -> Any:
     return scalar(vector[tuple(_filled_in(op.static_position.get_values(), list(dynamic)))])
+
+
+@means("vector.reduction")
+def _reduce(machine: Machine, op: Any, vector: Any, *initial: Any) -> Any:
+    kind, type_ = op.kind.data.value, op.dest.type
+    if kind in ("add", "mul", "and", "or", "xor"):
+        kind += "i" if vector.dtype.kind == "i" else "f"
+    values = [*initial, *map(scalar, vector)]
+    return functools.reduce(lambda a, b: combine(kind, a, b, type_), values)
 
 
 @means("vector.create_mask")

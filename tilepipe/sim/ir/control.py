@@ -12,6 +12,7 @@ from xdsl.traits import SymbolTable
 
 from tilepipe.errors import Error
 from tilepipe.sim.ir.machine import Machine, means
+from tilepipe.sim.ir.memory import UndefinedError
 
 
 def apply_map(affine_map: AffineMap, operands: Sequence[int]) -> tuple[int, ...]:
@@ -20,7 +21,7 @@ def apply_map(affine_map: AffineMap, operands: Sequence[int]) -> tuple[int, ...]
 
 def _range(start: int, stop: int, step: int) -> range:
     if step < 1:
-        raise Error(f"the step is {step}; it must be positive")
+        raise UndefinedError(f"the step is {step}; it must be positive")
     return range(start, stop, step)
 
 

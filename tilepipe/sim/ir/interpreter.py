@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
@@ -35,6 +36,11 @@ def run(
     race, a deadlock, a read of unwritten memory, an access out of bounds, or work left in flight.
     """
     verify(module)
+    return run_verified(module, arguments, function, max_steps)
+
+
+def run_verified(module: ModuleOp, arguments: Sequence[Any], function: str | None = None, max_steps: int | None = None) -> list[Any]:
+    """`run`, for many calls on a module that is known to be valid."""
     functions = functions_of(module)
     name = function or (next(iter(functions)) if len(functions) == 1 else "main")
     if name not in functions:

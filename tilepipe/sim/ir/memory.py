@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from xdsl.ir import Operation
 
 from tilepipe.dialects.locations import describe_op
-from tilepipe.errors import RaceError
+from tilepipe.errors import Error, RaceError
 
 Cells = NDArray[np.intp] | int
 """Positions in a storage."""
@@ -26,7 +26,11 @@ _UNWRITTEN, _ANY_TRIP = -2, -1
 
 
 class OutOfBoundsError(RaceError):
-    pass
+    """An index is outside its buffer."""
+
+
+class UndefinedError(Error):
+    """An op has no meaning for its operands, such as a division by zero."""
 
 
 class Storage:

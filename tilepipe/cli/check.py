@@ -1,0 +1,191 @@
+"""`tilepipe check`: run IR on NumPy to find races, and compare it with its pipelined form."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import IndexType, IntegerType, ModuleOp, ShapedType
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import SSAValue
+
+from tilepipe.cli.compile import assignments
+from tilepipe.dialects import parse, pipe, verify
+from tilepipe.errors import Error, RaceError, suggestion
+from tilepipe.lowering.limits import MAX_STAGE
+from tilepipe.lowering.passes import OutlinePass, SchedulePass, SoftwarePipelinePass
+from tilepipe.lowering.rewriting import pipelined_loops
+from tilepipe.sim.ir.buffers import MAX_ELEMENTS
+from tilepipe.sim.ir.interpreter import functions_of, run_verified
+from tilepipe.sim.ir.machine import numpy_type
+from tilepipe.sim.ir.memory import OutOfBoundsError, UndefinedError
+
+_MAX_STEPS = 5_000_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="IR from any stage, or - for standard input")
+    parser.add_argument("--function", metavar="NAME", help="by default, every public function")
+    parser.add_argument(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a number, or an array's shape such as 8x64; NAME may be the argument's position. "
+        "Integers that are left open take each value from 0 to twice the depth plus one",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for the arrays' contents")
+
+
+def run(options: argparse.Namespace) -> None:
+    data = sys.stdin.buffer.read() if options.file == "-" else Path(options.file).read_bytes()
+    module = parse(data, "stdin" if options.file == "-" else options.file)
+    verify(module)
+    functions = functions_of(module)
+    if options.function is None:
+        public = {
+            n: f for n, f in functions.items() if getattr(f.sym_visibility, "data", "") != "private"
+        }
+        functions = public or functions
+    elif (name := options.function.removeprefix("@")) in functions:
+        functions = {name: functions[name]}
+    else:
+        raise Error(f"there is no function @{name}; {suggestion(name, functions)}")
+    if not functions:
+        raise Error(f"{options.file} has no function with a body, so there is nothing to check")
+
+    given = {name.removeprefix("%"): v for name, v in assignments(options.arg, "--arg").items()}
+    known = {name for f in functions.values() for argument in f.args for name in _names(argument)}
+    for name in given.keys() - known:
+        raise Error(f"no function has an argument {name!r}; {suggestion(name, known)}")
+    pipelined = None
+    if pipelined_loops(module):
+        pipelined = module.clone()
+        SoftwarePipelinePass().apply(Context(), pipelined)
+    for name, function in functions.items():
+        print(f"@{name}: {_check(module, pipelined, function, given, options.seed)}")
+
+
+def _names(argument: Any) -> list[str]:
+    return [str(argument.index), *filter(None, [argument.name_hint])]
+
+
+def _check(
+    module: ModuleOp,
+    pipelined: ModuleOp | None,
+    function: FuncOp,
+    given: Mapping[str, str],
+    seed: int,
+) -> str:
+    name, passed, skipped = function.sym_name.data, 0, list[Error]()
+    for description, arguments in _inputs(function, given, abs(seed), _sweep_length(module)):
+        outcomes = []
+        try:
+            for version in filter(None, (module, pipelined)):
+                values = copy.deepcopy(arguments)
+                outcomes.append(
+                    [*values, *run_verified(version, values, name, _MAX_STEPS)]
+                )
+        except Error as error:
+            message = f"{error.message}{f' (with {description})' if description else ''}"
+            located = type(error)(message, error.place)
+            # Values that the sequential program cannot take say nothing about its schedule.
+            is_bad_input = isinstance(error, OutOfBoundsError | UndefinedError) and not outcomes
+            if not (is_bad_input and description):
+                raise located from None
+            skipped.append(located)
+            continue
+        for position, (wanted, got) in enumerate(zip(outcomes[0], outcomes[-1])):
+            if np.asarray(wanted).tobytes() != np.asarray(got).tobytes():
+                count = len(arguments)
+                what = f"argument {position}" if position < count else f"result {position - count}"
+                raise RaceError(
+                    f"pipelining @{name} changes {what}{f' with {description}' if description else ''}"
+                )
+        passed += 1
+    if not passed:
+        raise Error(
+            f"{skipped[0].message}\nNo value tried gets further; give one with --arg.",
+            skipped[0].place,
+        )
+    summary = f"no race in {passed} run{'s' * (passed != 1)}"
+    if pipelined is not None:
+        summary += ", and pipelining leaves the results as they are"
+    if skipped:
+        summary += (
+            f"\n  {len(skipped)} more could not run, such as {str(skipped[0]).splitlines()[0]}"
+        )
+    return summary
+
+
+def _sweep_length(module: ModuleOp) -> int:
+    """Enough for trip counts from 0 to twice the depth plus one."""
+    staged = module.clone()
+    for step in (OutlinePass(), SchedulePass()):
+        step.apply(Context(), staged)
+    # Where the loops are already expanded, their waits and rings still show the depth.
+    depths = [3]
+    for op in staged.walk():
+        if isinstance(op, pipe.BlockOp | pipe.WaitOp):
+            depths.append(
+                1
+                + (op.count.value.data if isinstance(op, pipe.WaitOp) else op.number("stage") or 0)
+            )
+        elif isinstance(op, pipe.SlotOp):
+            depths.append(op.versions)
+    return 2 * min(max(depths), MAX_STAGE + 1) + 2
+
+
+def _inputs(
+    function: FuncOp, given: Mapping[str, str], seed: int, sweep: int
+) -> Iterator[tuple[str, list[Any]]]:
+    def text_for(argument: SSAValue) -> str | None:
+        return next((given[name] for name in _names(argument) if name in given), None)
+
+    open_ = [
+        a
+        for a in function.args
+        if isinstance(a.type, IndexType | IntegerType) and text_for(a) is None
+    ]
+    rng = np.random.default_rng(seed)
+    # Each open integer takes every value in turn, while the others are 1; then all do together.
+    settings = [
+        {a: value if a is swept else 1 for a in open_} for swept in open_ for value in range(sweep)
+    ]
+    settings += [dict.fromkeys(open_, value) for value in range(sweep)] if len(open_) != 1 else []
+    for setting in {tuple(s.values()): s for s in settings}.values():
+        arguments = [
+            setting[a] if a in setting else _example(a, text_for(a), 2 * sweep, rng)
+            for a in function.args
+        ]
+        yield ", ".join(f"{_names(a)[-1]}={value}" for a, value in setting.items()), arguments
+
+
+def _example(argument: SSAValue, text: str | None, size: int, rng: np.random.Generator) -> Any:
+    type_, name = argument.type, _names(argument)[-1]
+    dtype = np.dtype(numpy_type(type_))
+    if not isinstance(type_, ShapedType):
+        try:
+            return 1.5 if text is None else int(text) if dtype.kind == "i" else float(text)
+        except ValueError:
+            raise Error(
+                f"{name} is {type_}, so --arg {name} takes such a number, not {text!r}"
+            ) from None
+    shape = [size if n < 0 else n for n in type_.get_shape()]
+    if text is not None:
+        if not re.fullmatch(r"\d+(x\d+)*", text):
+            raise Error(f"{name} is {type_}, so --arg {name} takes a shape such as 8x64")
+        shape = list(map(int, text.split("x")))
+    if np.prod(shape, dtype=float) > MAX_ELEMENTS:
+        raise Error(f"{name} has over {MAX_ELEMENTS:,} elements; check a smaller version")
+    # Small integers, so that those used as indices are likely to be in bounds.
+    return (rng.integers(0, 4, shape) if dtype.kind == "i" else rng.standard_normal(shape)).astype(
+        dtype
+    )
