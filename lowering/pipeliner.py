@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from xdsl.dialects import scf
-from xdsl.ir import Operation
+from xdsl.dialects import memref, scf
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe
@@ -63,7 +63,28 @@ def _expand_in_parts(loop: scf.ForOp) -> Sequence[pipe.BlockOp]:
     apply_pattern(ExpandLoop(plans), holder)
     end = outermost.body.loop.next_op
     assert end is not None
+    slots = [slot.owner for slot in outermost.versions if slot in outermost.scratch]
+    scratch = [slot.ring for slot in slots if isinstance(slot, pipe.SlotOp)]
     blocks = [enclose(ops, InsertPoint.before(end)) for ops in expand(outermost)]
+    for ring in scratch:
+        if holder.is_ancestor(ring.owner):
+            _give_each_its_own(ring, blocks)
     lower_slots(holder)
     inline_region(holder)
     return blocks
+
+
+def _give_each_its_own(ring: SSAValue, blocks: Sequence[pipe.BlockOp]) -> None:
+    """Parts that pass nothing through a buffer should not depend on each other by sharing it."""
+    allocation = ring.owner
+    assert isinstance(allocation, Operation)
+    frees = [use.operation for use in ring.uses if isinstance(use.operation, memref.DeallocOp)]
+    for block in blocks:
+        if uses := [use for use in ring.uses if block.is_ancestor(use.operation)]:
+            own: dict[SSAValue, SSAValue] = {}
+            Rewriter.insert_op(allocation.clone(own), InsertPoint.at_start(block.body.block))
+            Rewriter.insert_op([free.clone(own) for free in frees], InsertPoint.before(block.terminator))
+            for use in uses:
+                use.operation.operands[use.index] = own[ring]
+    for op in (*frees, allocation):
+        Rewriter.erase_op(op)

@@ -45,11 +45,10 @@ def _make_rings(plan: LoopPlan) -> LoopPlan:
     builder = FoldingBuilder(InsertPoint.before(loop), loop.location)
     hoisted: dict[SSAValue, SSAValue] = {}
     trip: SSAValue | None = None
-    slots: dict[SSAValue, int] = {}
+    slots = {buffer: buffer for buffer in plan.versions}
     for buffer, versions in plan.versions.items():
         allocation, type_ = buffer.owner, buffer.type
         if not isinstance(allocation, LOCAL_ALLOCATIONS):
-            slots[buffer] = versions
             continue
         assert isinstance(type_, MemRefType)
         builder.location = allocation.location
@@ -73,8 +72,13 @@ def _make_rings(plan: LoopPlan) -> LoopPlan:
         with builder.at(InsertPoint.before(allocation)):
             slot = builder.result(pipe.SlotOp(ring, trip))
         Rewriter.replace_op(allocation, [], [slot])
-        slots[slot] = versions
-    return replace(plan, body=LoopBody.of(loop), versions=slots)
+        slots[buffer] = slot
+    return replace(
+        plan,
+        body=LoopBody.of(loop),
+        versions={slots[buffer]: count for buffer, count in plan.versions.items()},
+        scratch=frozenset(slots[buffer] for buffer in plan.scratch),
+    )
 
 
 def loop_trip(loop: scf.ForOp) -> SSAValue:

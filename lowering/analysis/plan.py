@@ -34,6 +34,8 @@ class LoopPlan:
     """The size of each private buffer's ring."""
     edges: Sequence[Edge]
     """The dependences, and the reuse of slots that asynchronous work touches."""
+    scratch: frozenset[SSAValue]
+    """The private buffers that hold nothing from one step to the next."""
 
     @staticmethod
     def of(loop: scf.ForOp) -> LoopPlan:
@@ -56,6 +58,7 @@ class LoopPlan:
         check_legal(body, schedule, edges)
 
         versions: dict[SSAValue, int] = {}
+        scratch = set()
         for buffer in accesses.private:
             found = accesses.by_root.get(buffer, ())
             lifetimes = Lifetimes(found, whole(buffer), schedule, Overlap.of(loop), queues)
@@ -63,7 +66,9 @@ class LoopPlan:
             if lifetimes.is_asynchronous:
                 reuse = memory_edges(body, buffer, found, _reuse(count, Overlap.of(loop)))
                 edges += [edge for edge in reuse if edge.distance]
-        return LoopPlan(body, schedule, queues, versions, edges)
+            elif len({schedule.stages[access.component] for access in found}) == 1:
+                scratch.add(buffer)
+        return LoopPlan(body, schedule, queues, versions, edges, frozenset(scratch))
 
 
 def _reuse(versions: int, overlap: Overlap) -> Callable[[Footprint, Footprint], int | None]:
