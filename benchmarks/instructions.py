@@ -60,9 +60,7 @@ def main():
                     ours.spills,
                 ]
             )
-    print(
-        f"Triton {triton.__version__}; instructions / MMAs in the main loop (tilepipe's ratio to each)"
-    )
+    print(f"Triton {triton.__version__}; instructions / MMAs in the main loop (and the ratio)")
     print_table(
         ["arch", "tile", "tilepipe", "Triton", "Triton with TMA", "async copies", "LDG", "spills"],
         rows,

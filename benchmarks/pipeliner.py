@@ -11,6 +11,7 @@ import resource
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 
 from benchmarks.configs import print_table
 
@@ -39,7 +40,7 @@ def prepare_tilepipe(size):
     lines += [f"%c{n} = arith.constant {n} : index" for n in (0, 1, TRIPS)]
     lines += [f"scf.for %i = %c0 to %c{TRIPS} step %c1 {{"]
     lines += [f"%{name} = memref.alloc() : memref<1xf32>" for name in buffers[1:-1]]
-    for source, target in zip(buffers, buffers[1:]):
+    for source, target in pairwise(buffers):
         lines += ["scf.execute_region {", f"%x = memref.load {element(source)}"]
         lines += ["%y = arith.addf %x, %one : f32", f"memref.store %y, {element(target)}", "}"]
     schedule = f"software_pipeline_stage = {stages}, software_pipeline_order = {[*range(size)]}"
@@ -56,7 +57,7 @@ def prepare_tvm(size):
     elements = [f"{name}[i]" if name in "AC" else f"{name}[0]" for name in buffers]
     schedule = {"software_pipeline_stage": stages, "software_pipeline_order": [*range(size)]}
     body = [f'{name} = T.sblock_alloc_buffer((1,), "float32")' for name in buffers[1:-1]]
-    body += [f"{target} = {source} + T.float32(1)" for source, target in zip(elements, elements[1:])]
+    body += [f"{target} = {source} + T.float32(1)" for source, target in pairwise(elements)]
     lines = [
         "@T.prim_func(s_tir=True)",
         f'def main(A: T.Buffer(({TRIPS},), "float32"), C: T.Buffer(({TRIPS},), "float32")):',

@@ -75,7 +75,9 @@ class FoldingBuilder:
 
     def insert_clone(self, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:
         """Insert a copy of `op` that keeps its own location."""
-        return self._builder.insert(op.clone(values) if op.regions else op.clone_without_regions(values))
+        return self._builder.insert(
+            op.clone(values) if op.regions else op.clone_without_regions(values)
+        )
 
     def result(self, op: Operation, name: str | None = None) -> SSAValue:
         """Insert `op` and return its only result."""
@@ -88,7 +90,9 @@ class FoldingBuilder:
             return index
         if (known := self._constants.get((index, type_))) is not None:
             return known
-        op = arith.ConstantOp.create(result_types=[type_], properties={"value": _integer(index, type_)})
+        op = arith.ConstantOp.create(
+            result_types=[type_], properties={"value": _integer(index, type_)}
+        )
         if self._constants_point is None:
             return self.result(op, f"c{index}")
         with self.at(self._constants_point):

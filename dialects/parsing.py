@@ -6,12 +6,14 @@ import codecs
 import linecache
 import re
 from bisect import bisect_right
+from collections.abc import Sequence
 from typing import Any
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, UnknownLoc
-from xdsl.ir import Operation
-from xdsl.parser import Parser
+from xdsl.dialects.builtin import IndexType, ModuleOp, UnknownLoc
+from xdsl.ir import Operation, SSAValue
+from xdsl.ir.affine import AffineExpr, AffineMap
+from xdsl.parser import AffineParser, Parser, UnresolvedOperand
 from xdsl.universe import Universe
 from xdsl.utils.exceptions import ParseError
 
@@ -114,7 +116,23 @@ class LocatingParser(Parser):
 
     def parse_comma_separated_list(self, delimiter: Any, parse: Any, context_msg: str = "") -> Any:
         # MLIR lets one result type go without parentheses: `scf.if %c -> f32`.
-        is_type_list = delimiter is self.Delimiter.PAREN and parse in (self.parse_type, self.parse_attribute)
+        is_type_list = delimiter is self.Delimiter.PAREN and parse in (
+            self.parse_type,
+            self.parse_attribute,
+        )
         if is_type_list and self._current_token.text != "(":
             return [parse()]
         return super().parse_comma_separated_list(delimiter, parse, context_msg)
+
+    def parse_affine_map_of_ssa_ids(self) -> tuple[AffineMap, Sequence[SSAValue[IndexType]]]:
+        affine_map, names = _AffineParser(self._parser_state).parse_affine_map_of_ssa_ids()
+        return affine_map, [
+            self.resolve_operand(UnresolvedOperand(n, 0), IndexType()) for n in names
+        ]
+
+
+class _AffineParser(AffineParser):
+    def _parse_primary(self, parse_optional_bare_id: Any) -> AffineExpr:
+        if self._current_token.text == "symbol":  # As in `%i + symbol(%n)`; xDSL needs no mark.
+            self._consume_token()
+        return super()._parse_primary(parse_optional_bare_id)

@@ -277,7 +277,11 @@ class SlotOp(IRDLOperation):
         in_range = parser.parse_optional_keyword("in_range")
         attributes = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
-        op = cls(parser.resolve_operand(ring, parser.parse_type()), trip)
+        position = parser.pos
+        try:
+            op = cls(parser.resolve_operand(ring, parser.parse_type()), trip)
+        except VerifyException as error:
+            parser.raise_error(str(error), position)
         op.in_range = UnitAttr() if in_range else None
         op.attributes |= attributes
         return op

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
@@ -117,13 +117,12 @@ class ArrayFacts:
     def of(cls, array: SSAValue) -> ArrayFacts:
         attributes = argument_attributes(array)
         found = {field.name: attributes.get(f"tile.{field.name}") for field in fields(cls)}
-        return cls(
-            **{
-                key: value.value.data if isinstance(value, IntegerAttr) else True
-                for key, value in found.items()
-                if value is not None
-            }
-        )
+        values: dict[str, Any] = {
+            key: value.value.data if isinstance(value, IntegerAttr) else True
+            for key, value in found.items()
+            if value is not None
+        }
+        return cls(**values)
 
 
 def argument_attributes(value: SSAValue) -> dict[str, Attribute]:
@@ -225,7 +224,7 @@ class LoadOp(WindowOp):
 
     traits = traits_def(touches(reads=("array",)))
     assembly_format = (
-        "$array `[` $offsets `]` (`fill` $fill^)? (`on` $device^)? attr-dict"
+        "$array `[` $offsets `]` (`fill` $fill^)? (`on` qualified($device)^)? attr-dict"
         " `:` type($array) `->` type($tile)"
     )
 
@@ -447,7 +446,7 @@ class TransposeOp(IRDLOperation):
     name = "tile.transpose"
 
     source = operand_def(TensorType | MemRefType)
-    result = result_def(TensorType | MemRefType)
+    result = result_def()
 
     traits = traits_def(Pure())
     assembly_format = "$source attr-dict `:` type($source) `->` type($result)"

@@ -133,8 +133,8 @@ def _enclose_updates(loop: scf.ForOp) -> None:
         op = body.loose_op(value)
         inputs = body.travelling_inputs([value])
         if op is not None and any(isinstance(source.owner, pipe.BlockOp) for source in inputs):
-            update = op.clone()
-            result = update.results[list(op.results).index(value)]
+            copies: dict[SSAValue, SSAValue] = {}
+            update, result = op.clone(copies), copies[value]
             block = pipe.BlockOp(Region(Block([update, pipe.YieldOp(result)])), [value.type])
             block.location = op.location
             Rewriter.insert_op(block, InsertPoint.before(terminator))

@@ -83,7 +83,9 @@ def _give_each_its_own(ring: SSAValue, blocks: Sequence[pipe.BlockOp]) -> None:
         if uses := [use for use in ring.uses if block.is_ancestor(use.operation)]:
             own: dict[SSAValue, SSAValue] = {}
             Rewriter.insert_op(allocation.clone(own), InsertPoint.at_start(block.body.block))
-            Rewriter.insert_op([free.clone(own) for free in frees], InsertPoint.before(block.terminator))
+            Rewriter.insert_op(
+                [free.clone(own) for free in frees], InsertPoint.before(block.terminator)
+            )
             for use in uses:
                 use.operation.operands[use.index] = own[ring]
     for op in (*frees, allocation):

@@ -102,7 +102,9 @@ def _check_plain_layout(buffer: SSAValue, type_: MemRefType) -> None:
 
 @lru_cache(maxsize=256)
 def _ring_type(type_: MemRefType, versions: int) -> MemRefType:
-    return MemRefType(type_.element_type, (versions, *type_.get_shape()), memory_space=type_.memory_space)
+    return MemRefType(
+        type_.element_type, (versions, *type_.get_shape()), memory_space=type_.memory_space
+    )
 
 
 def _free_after(loop: scf.ForOp, dealloc: memref.DeallocOp, ring: SSAValue) -> None:

@@ -6,7 +6,7 @@ heuristics are here.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -132,7 +132,8 @@ def _choose_stages(
 def _load_levels(accesses: Accesses, edges: Sequence[Edge]) -> dict[int, int]:
     """The components that should run early, each with the count of loads that it waits for.
 
-    They are the loads, which read outer buffers and write none, and what computes their inputs.
+    They are the loads, which read outer buffers but write none and accumulate nothing, and
+    what computes their inputs.
     """
     outer = [
         a for root, found in accesses.by_root.items() if root not in accesses.fresh for a in found
@@ -141,17 +142,23 @@ def _load_levels(accesses: Accesses, edges: Sequence[Edge]) -> dict[int, int]:
     loads = {access.component for access in outer} - writers
     feeding: dict[int, list[Edge]] = {}
     for edge in edges:
-        is_flow = edge.accesses is None or (
-            edge.subject in accesses.fresh and edge.accesses[0].writes
+        through_buffer = (
+            edge.accesses and edge.subject in accesses.fresh and edge.accesses[0].writes
         )
-        if is_flow and edge.source not in writers:
+        if (edge.accesses is None or through_buffer) and edge.source not in writers:
             feeding.setdefault(edge.target, []).append(edge)
 
-    early, pending = set(loads), list(loads)
-    while pending:
-        sources = {edge.source for edge in feeding.get(pending.pop(), ())} - early
-        early |= sources
-        pending += sources
+    def upstream(targets: Iterable[int]) -> set[int]:
+        found, pending = set[int](), list(targets)
+        while pending:
+            sources = {edge.source for edge in feeding.get(pending.pop(), ())} - found
+            found |= sources
+            pending += sources
+        return found
+
+    takes_carried = {edge.target for edge in edges if edge.accesses is None and edge.distance}
+    loads -= {index for index in loads & takes_carried if index in upstream([index])}
+    early = loads | upstream(loads)
     levels: dict[int, int] = {}
     for index in sorted(early):
         inputs = [edge.source for edge in feeding.get(index, ()) if edge.distance == 0]
@@ -173,7 +180,7 @@ def _assign_queues(body: LoopBody, stages: Mapping[int, int]) -> None:
             if block.results:
                 raise ScheduleError(
                     f"{body.describe(index)} gives a value, so it cannot be in the asynchronous "
-                    f"stage {stages[index]}; make it write to a buffer, or move it to another stage",
+                    f"stage {stages[index]}; make it write to a buffer, or change its stage",
                     place_of(block),
                 )
             block.set_number("queue", stages[index])

@@ -80,7 +80,11 @@ def _to_subview(slot: pipe.SlotOp, dynamic_sizes: Sequence[SSAValue]) -> None:
     builder, position = _position(slot)
     properties, type_ = _slot_view(slot.ring.type)
     operands = [slot.ring, builder.value(position), *dynamic_sizes]
-    view = builder.result(memref.SubviewOp.create(operands=operands, result_types=[type_], properties=dict(properties)))
+    view = builder.result(
+        memref.SubviewOp.create(
+            operands=operands, result_types=[type_], properties=dict(properties)
+        )
+    )
     Rewriter.replace_op(slot, [], [view])
 
     pending = [view]

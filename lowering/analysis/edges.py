@@ -44,7 +44,9 @@ def dependences(body: LoopBody, accesses: Accesses) -> list[Edge]:
 
 
 def _value_edges(body: LoopBody) -> Iterator[Edge]:
-    producer = {value: index for index, block in enumerate(body.blocks) for value in block.results}
+    producer: dict[SSAValue, int] = {
+        value: index for index, block in enumerate(body.blocks) for value in block.results
+    }
     next_value = dict(zip(body.carried, body.yielded))
     for target, captures in enumerate(body.captures):
         # Breadth first, so that each value is met at its shortest distance.

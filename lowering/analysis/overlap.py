@@ -25,7 +25,9 @@ class Overlap:
 
     @staticmethod
     def of(loop: scf.ForOp) -> Overlap:
-        return Overlap(trip_count(loop), constant_of(loop.step) is not None)
+        # An empty loop is judged as its first iteration would be.
+        trips = trip_count(loop)
+        return Overlap(1 if trips == 0 else trips, constant_of(loop.step) is not None)
 
     def first_trip(self, a: Footprint, b: Footprint, distance: int) -> int | None:
         """The first trip `i` in which `a` may touch what `b` touches in trip `i + distance`."""

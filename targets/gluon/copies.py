@@ -62,7 +62,11 @@ def choose_copy_engines(root: Operation) -> None:
     for load in ops_of(root, tile.LoadOp):
         note(load, "synchronous, into registers")
     for copy in ops_of(root, tile.CopyOp):
-        note(copy, "synchronous, because it is not a pipeline's own load or a step of loads alone")
+        if pipe.NOTE not in copy.attributes:
+            note(
+                copy,
+                "synchronous, because it is not a pipeline's own load or a step of loads alone",
+            )
     for block in ops_of(root, pipe.BlockOp):
         copies = [op for op in block.contents if not is_loose(op)]
         if block.results or not copies or not all(isinstance(op, tile.CopyOp) for op in copies):

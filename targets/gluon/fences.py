@@ -6,27 +6,60 @@ order that path; it takes a fence in each thread first.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.lowering.analysis.effects import touches_of
 from tilepipe.targets.gluon.products import buffer_under
-from tilepipe.targets.gluon.queues import WGMMA
+from tilepipe.targets.gluon.queues import CP_ASYNC, WGMMA
 from tilepipe.targets.gpu.hazards import sync_before
+from tilepipe.targets.gpu.prepare import ops_of
+
+Touches = set[tuple[SSAValue, bool]]
+"""Buffers in shared memory, each with whether it is written."""
 
 
 def insert_fences(root: Operation) -> None:
-    ops = list(root.walk())
-    by_threads = {buffer for op in ops if not _is_engine(op) for buffer in _tile_buffers(op)}
-    for op in ops:
-        if _is_engine(op) and by_threads.intersection(_tile_buffers(op)):
+    copies = [op for op in ops_of(root, tile.CopyOp) if isinstance(op.parent_op(), pipe.AsyncOp)]
+    landing = {touch for copy in copies for touch in _touches(copy)}
+
+    def visit(op: Operation, unfenced: Touches) -> Touches:
+        """Fence `op` where it needs it, and give what threads have touched since the last fence."""
+        if _is_engine(op):
+            conflicts = ((buffer, True) for buffer, _ in _touches(op))
+            overwritten = ((buffer, False) for buffer, writes in _touches(op) if writes)
+            if unfenced.isdisjoint((*conflicts, *overwritten)):
+                return unfenced
             sync_before(op, engines=True)
-        elif isinstance(op, pipe.BarriersOp) and op.next_op:
+            return set()
+        if isinstance(op, pipe.BarriersOp) and op.next_op:
             sync_before(op.next_op, engines=True)
-        elif isinstance(op, pipe.WaitOp) and op.queue.value.data == WGMMA.number and op.next_op:
-            # Each group of warps waits only for its own products, and all of them read the slot.
-            sync_before(op.next_op)
+            return set()
+        if isinstance(op, pipe.WaitOp) and op.next_op:
+            if op.queue.value.data == WGMMA.number:
+                # Each group of warps waits only for its own products, and all read the slot.
+                sync_before(op.next_op)
+            return unfenced | landing if op.queue.value.data == CP_ASYNC.number else unfenced
+        if isinstance(op, scf.ForOp):
+            unfenced = unfenced | inside(op.body.block.ops, unfenced)
+        if isinstance(op, scf.ForOp | scf.IfOp):
+            return unfenced.union(
+                *(inside(region.ops, unfenced) for region in op.regions if region.blocks)
+            )
+        return inside(
+            [inner for region in op.regions for inner in region.ops], unfenced | _touches(op)
+        )
+
+    def inside(ops: Iterable[Operation], unfenced: Touches) -> Touches:
+        for op in list(ops):
+            unfenced = visit(op, unfenced)
+        return unfenced
+
+    visit(root, set())
 
 
 def _is_engine(op: Operation) -> bool:
@@ -35,8 +68,11 @@ def _is_engine(op: Operation) -> bool:
     return isinstance(op, tile.CopyOp) and isinstance(op.parent_op(), pipe.SignalOp)
 
 
-def _tile_buffers(op: Operation) -> list[SSAValue]:
+def _touches(op: Operation) -> Touches:
     if not isinstance(op, tile.CopyOp | tile.ReadOp | tile.ProductOp):
-        return []
-    buffers = [touch.buffer for touch in touches_of(op) if touch.buffer is not None]
-    return [buffer_under(buffer) for buffer in buffers if tile.scope_of(buffer) == tile.SHARED]
+        return set()
+    return {
+        (buffer_under(touch.buffer), touch.writes)
+        for touch in touches_of(op)
+        if touch.buffer is not None and tile.scope_of(touch.buffer) == tile.SHARED
+    }

@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from tilepipe import dtypes
 from tilepipe.dialects import tile
 from tilepipe.targets.gpu.prepare import chip_of, ops_of
-from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, Program
 from tilepipe.targets.gpu.scalars import ScalarWriter
 from tilepipe.targets.gpu.summary import where
 from tilepipe.targets.gpu.text import Expr, Lines, call, chain, comment_text
@@ -123,7 +123,10 @@ def _write_launch(out: Lines, writer: KernelWriter) -> None:
         out.add(f"grid = ({chain('*', extents)},)")
         out.add("if grid[0]:")
         with out.indented():
-            options = [f"num_warps={writer.num_warps}", "num_stages=1", "enable_fp_fusion=True"]
+            options = [
+                f"{key}={value}"
+                for key, value in {"num_warps": writer.num_warps, **LAUNCH_OPTIONS}.items()
+            ]
             out.add(f"{writer.entry}[grid](")
             _add_packed(out, [*(parameter.argument for parameter in writer.parameters), *options])
             out.add(")")

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import ModuleOp
 
+LAUNCH_OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
+"""Triton pipelines only the loops that ask for it, and its default for fusion is due to change."""
+
 
 @dataclass(frozen=True)
 class Parameter:

@@ -49,6 +49,10 @@ class ScalarWriter(ABC):
     def extreme(self, which: str, a: Expr, b: Expr) -> Expr:
         """`min` or `max` of two integers."""
 
+    def fresh_copy(self, variable: Expr) -> Expr:
+        """The start of a carried value that may only ever take another one's value."""
+        return variable
+
     def operand(self, value: SSAValue) -> Expr:
         """`value`, in the form that a variable of its type holds."""
         return self.exprs[value]
@@ -120,6 +124,9 @@ class ScalarWriter(ABC):
         variables = []
         for argument, initial, last in zip(carried, op.iter_args, yielded.operands):
             first = self.operand(initial)
+            is_moved = last is not argument and (last.owner not in positions or last.owner.regions)
+            if is_moved and first.text.isidentifier():
+                first = self.fresh_copy(first)
             reusable = initial.has_one_use() and initial.owner.parent is op.parent
             if reusable and tile.is_tile(initial) and first.text.isidentifier():
                 self._variables[argument] = first.text

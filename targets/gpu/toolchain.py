@@ -19,7 +19,7 @@ from tilepipe.dialects.locations import place_of
 from tilepipe.errors import Error
 from tilepipe.targets.gpu import cache
 from tilepipe.targets.gpu.prepare import chip_of
-from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, Program
 
 _CACHE_FORMAT = 1
 
@@ -72,12 +72,12 @@ def build(program: Program) -> Binary:
 def triton_source(program: Program, namespace: dict[str, Any]) -> Any:
     """The device function with its signature, as `triton.compile` takes it."""
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
     from triton.runtime.jit import JITFunction
 
-    function, kind = namespace[program.entry], ASTSource
-    if program.backend == "gluon":
-        from triton.experimental.gluon._runtime import GluonASTSource as kind
-    elif not isinstance(function, JITFunction):
+    function = namespace[program.entry]
+    kind = GluonASTSource if program.backend == "gluon" else ASTSource
+    if not isinstance(function, JITFunction):
         function = JITFunction(function.fn)  # TRITON_INTERPRET is set.
     signature, hints = {}, {}
     for index, parameter in enumerate(program.parameters):
@@ -90,46 +90,81 @@ def triton_source(program: Program, namespace: dict[str, Any]) -> Any:
     return kind(function, signature, {}, hints)
 
 
-def _compile(program: Program) -> Binary:
-    chip = chip_of(program.module)
-    arch, is_cuda = chip.option("arch"), chip.kind.data == "cuda"
-    with emitted.TRITON_LOCK:
-        import triton
-        from triton.backends.compiler import GPUTarget
+def triton_options(program: Program) -> tuple[Any, dict[str, Any]]:
+    """The target and the options, as `triton.compile` takes them."""
+    from triton.backends.compiler import GPUTarget
 
-        _quieten_exit()
-        name = int(arch.removeprefix("sm_")) if is_cuda else arch
-        target = GPUTarget("cuda" if is_cuda else "hip", name, chip.option("warp_size"))
-        options = {"num_warps": program.num_warps, "num_stages": 1, "enable_fp_fusion": True}
-        source = triton_source(program, emitted.execute(program.source))
+    chip = chip_of(program.module)
+    arch, lanes = chip.option("arch"), chip.option("warp_size")
+    is_cuda = chip.kind.data == "cuda"
+    target = GPUTarget("cuda" if is_cuda else "hip", int(arch[3:]) if is_cuda else arch, lanes)
+    return target, {"num_warps": program.num_warps, **LAUNCH_OPTIONS}
+
+
+def _run_stages(program: Program) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What each of Triton's stages gives, and their metadata.
+
+    `triton.compile` does the same behind a cache of its own, whose key takes a third of a second
+    to make in each process, and which a damaged entry breaks.
+    """
+    import triton
+    from triton._C.libtriton import ir
+    from triton.compiler import make_backend
+
+    source = triton_source(program, emitted.execute(program.source))
+    target, given = triton_options(program)
+    backend = make_backend(target)
+    options = backend.parse_options(given)
+    metadata = {"hash": "", "target": target, **vars(options), "triton_version": triton.__version__}
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+    module, outputs = source.make_ir(target, options, *helpers, context), {}
+    for name, stage in stages.items():
+        module = stage(module, metadata)
+        outputs[name] = str(module) if name == "ttgir" else module
+    return outputs, metadata
+
+
+def _compile(program: Program) -> Binary:
+    with emitted.TRITON_LOCK:
         try:
-            compiled = triton.compile(source, target=target, options=options)
+            _quieten_exit()
+            outputs, metadata = _run_stages(program)
         except Exception as error:
             raise Error(
-                f"Triton {triton.__version__} could not compile this kernel for {arch}; try "
-                f"smaller tiles, more warps or the other back end\n{str(error).strip()[-1500:]}",
+                f"Triton {triton_version()} could not compile this kernel; try smaller tiles, "
+                f"more warps or the other back end\n{str(error).strip()[-1500:]}",
                 place_of(program.module),
             ) from error
-
-    code, extension = compiled.kernel, "cubin" if is_cuda else "hsaco"
-    if is_cuda:
-        usage = cuobjdump(code, "-res-usage")
+    extension = "cubin" if "cubin" in outputs else "hsaco"
+    if extension == "cubin":
+        usage = cuobjdump(outputs["cubin"], "-res-usage")
         registers, spills = _figure(usage, "REG:"), _figure(usage, "STACK:")
     else:
-        listing = compiled.asm["amdgcn"]
+        listing = outputs["amdgcn"]
         registers, spills = (
             _figure(listing, ".vgpr_count:"),
             4 * _figure(listing, ".vgpr_spill_count:"),
         )
-    copies = len(re.findall(r"async_(?:tma_)?copy_global_to_local", compiled.asm["ttgir"]))
-    metadata = json.dumps(compiled.metadata._asdict(), default=vars)
-    return Binary(code, extension, compiled.metadata.shared, registers, spills, copies, metadata)
+    return Binary(
+        code=outputs[extension],
+        extension=extension,
+        shared_bytes=metadata["shared"],
+        registers=registers,
+        spill_bytes=spills,
+        async_copies=len(re.findall(r"async_(?:tma_)?copy_global_to_local", outputs["ttgir"])),
+        metadata=json.dumps(metadata, default=vars),
+    )
 
 
 @memoize
 def _quieten_exit() -> None:
     """After a Gluon compile, Triton 3.9 prints thirty lines of "nanobind: leaked ..." at exit.
-    The cause is a cycle through its builder's default arguments, which this cuts at the very end."""
+    The cause is a cycle through its builder's default arguments, which this cuts at exit."""
     from triton._C.libtriton.gluon_ir import GluonOpBuilder
 
     def cut() -> None:

@@ -67,7 +67,7 @@ class KernelWriter(ScalarWriter):
         self.index_facts = IndexAnalysis()
         self.preamble = Lines(depth=1)
         """Definitions at the top of the function."""
-        self.arguments = {
+        self.arguments: dict[SSAValue, str] = {
             argument: self.names.fresh(tile.name_of(argument) or "argument")
             for argument in function.args
         }
@@ -149,6 +149,11 @@ class KernelWriter(ScalarWriter):
     def extreme(self, which: str, a: Expr, b: Expr) -> Expr:
         return call(f"{self.language}.{which}imum", a, b)
 
+    def fresh_copy(self, variable: Expr) -> Expr:
+        # Triton tries a loop's body once and carries only what changed. Were `a` and `b` to start
+        # as one value, `a, b = b, new` would seem to leave `a` alone, and it would never change.
+        return call(f"{self.language}.where", True, variable, variable)
+
     def dtype(self, value: SSAValue) -> str:
         return f"{self.language}.{dtypes.NAMES_IN_IR[tile.element_of(value).name]}"
 
@@ -156,7 +161,7 @@ class KernelWriter(ScalarWriter):
         """The pointers and the bounds of an access, given its tile's indices along each axis."""
         array, facts = op.array, tile.ArrayFacts.of(op.array)
         steps: list[Expr | None] = [None] * (len(op.offsets) - len(ranges)) + list(ranges)
-        corner, spread, bounds = [], [], []
+        corner, spread, bounds = list[Expr](), list[Expr](), list[Bound]()
         for axis, (value, along) in enumerate(zip(op.offsets, steps)):
             offset, size, stride = (
                 self.exprs[value],

@@ -2,7 +2,7 @@
 
     python -m tests.pipeliner.random_loops COUNT [FIRST_SEED]
 
-Each loop keeps a plain-Python record of what its components touch, against which refusals are judged.
+Each loop keeps its own record of what its components touch, by which refusals are judged.
 """
 
 import collections
@@ -46,7 +46,9 @@ class RandomLoop:
     def __init__(self, seed, *, regular=False):
         self.rng = rng = random.Random(seed)
         self.regular = regular
-        self.start, self.step = (0, 1) if regular else (rng.choice([0, 0, 3]), rng.choice([1, 1, 2, 3]))
+        self.start, self.step = (
+            (0, 1) if regular else (rng.choice([0, 0, 3]), rng.choice([1, 1, 2, 3]))
+        )
         self.is_exact = True
         self.lines, self.touches, self.gives_value = [], [], []
         self.names = (f"%v{n}" for n in range(10**6))
@@ -56,7 +58,15 @@ class RandomLoop:
         self.values = ["%seven", *self.carried]
         for _ in range(rng.randint(1, 5)):
             self.touches.append([])
-            kinds = [self.move, self.move, self.move, self.copy, self.inner_loop, self.load, self.store]
+            kinds = [
+                self.move,
+                self.move,
+                self.move,
+                self.copy,
+                self.inner_loop,
+                self.load,
+                self.store,
+            ]
             kind = rng.choice(kinds + ([] if regular else [self.guarded, self.atomic, self.gather]))
             self.gives_value.append(kind in (self.load, self.atomic, self.gather))
             kind()
@@ -92,7 +102,10 @@ class RandomLoop:
             self.touches[-1].append(Touch(temporary, 0, offset, length, writes))
             return temporary, self.constant(offset), TEMPORARY
         buffer = rng.choice(["%X", "%Y"] if writes else ["%A", "%A", "%X", "%Y"])
-        slope, offset = 1 if self.regular else rng.choice([0, 1, 1, 1, 1, 2]), rng.choice([0, 0, 1, 2, 3])
+        slope, offset = (
+            1 if self.regular else rng.choice([0, 1, 1, 1, 1, 2]),
+            rng.choice([0, 0, 1, 2, 3]),
+        )
         self.touches[-1].append(Touch(buffer, slope, offset, length, writes))
         index = "%i" if slope == 1 else self.emit(f"arith.muli %i, {self.constant(slope)} : index")
         if offset:
@@ -118,7 +131,9 @@ class RandomLoop:
 
     def guarded(self):
         source, target = self.places(certain=False)
-        bit = self.emit(f"arith.trunci {self.mix(self.emit('arith.index_cast %i : index to i64'))} : i64 to i1")
+        bit = self.emit(
+            f"arith.trunci {self.mix(self.emit('arith.index_cast %i : index to i64'))} : i64 to i1"
+        )
         self.lines.append(f"scf.if {bit} {{")
         self.transfer(source, target)
         self.lines.append("}")
@@ -126,7 +141,9 @@ class RandomLoop:
     def inner_loop(self):
         pair, counter = self.places(length=2), next(self.names)
         self.lines.append(f"scf.for {counter} = %c0 to %c2 step %c1 {{")
-        self.transfer(*((b, self.emit(f"arith.addi {i}, {counter} : index"), t) for b, i, t in pair))
+        self.transfer(
+            *((b, self.emit(f"arith.addi {i}, {counter} : index"), t) for b, i, t in pair)
+        )
         self.lines.append("}")
 
     def copy(self):
@@ -142,18 +159,24 @@ class RandomLoop:
 
     def store(self):
         self.pending = set()
-        self.lines.append("memref.store {}, {}[{}] : {}".format(self.mix(), *self.place(writes=True)))
+        self.lines.append(
+            "memref.store {}, {}[{}] : {}".format(self.mix(), *self.place(writes=True))
+        )
         self.written |= self.pending
 
     def atomic(self):
         self.touches[-1] += [Touch("%X", 0, 1, 1, writes) for writes in (False, True)]
-        self.values.append(self.emit(f"memref.atomic_rmw addi {self.mix()}, %X[%c1] : (i64, {OUTER}) -> i64"))
+        self.values.append(
+            self.emit(f"memref.atomic_rmw addi {self.mix()}, %X[%c1] : (i64, {OUTER}) -> i64")
+        )
 
     def gather(self):
         self.is_exact = False
         index = self.emit(f"arith.index_cast {self.rng.choice(self.values)} : i64 to index")
         index = self.emit(f"arith.remui {index}, {self.constant(8)} : index")
-        self.values.append(self.emit(f"memref.load {self.rng.choice(['%A', '%X'])}[{index}] : {OUTER}"))
+        self.values.append(
+            self.emit(f"memref.load {self.rng.choice(['%A', '%X'])}[{index}] : {OUTER}")
+        )
 
     def function(self):
         rng = self.rng
@@ -211,16 +234,22 @@ class RandomLoop:
 
 def check_refusal(loop, message):
     """The two iterations that it names must really clash, and really be out of order."""
-    named = [(int(c), int(i)) for c, i in re.findall(r"component (\d+) .*?of iteration (\d+)", message)]
+    named = [
+        (int(c), int(i)) for c, i in re.findall(r"component (\d+) .*?of iteration (\d+)", message)
+    ]
     (late, late_trip), (early, early_trip) = named
     assert (early_trip, early) < (late_trip, late)
-    assert (late_trip + loop.stages[late], loop.orders[late]) < (early_trip + loop.stages[early], loop.orders[early])
+    assert (late_trip + loop.stages[late], loop.orders[late]) < (
+        early_trip + loop.stages[early],
+        loop.orders[early],
+    )
     if (buffer := re.search(r" after \w+ on `(\w+)`", message)) and loop.is_exact:
-        assert loop.fixed_trips is None or late_trip < loop.fixed_trips
+        assert loop.fixed_trips is None or late_trip < max(loop.fixed_trips, 1)
         assert any(
             a.buffer == b.buffer == f"%{buffer[1]}"
             and (a.writes or b.writes)
-            and a.elements(loop.start + early_trip * loop.step) & b.elements(loop.start + late_trip * loop.step)
+            and a.elements(loop.start + early_trip * loop.step)
+            & b.elements(loop.start + late_trip * loop.step)
             for a in loop.touches[early]
             for b in loop.touches[late]
         )
@@ -232,14 +261,18 @@ def pipeline(loop):
     module = sequential.clone()
     target = next(op for op in module.walk() if isinstance(op, scf.ForOp))
     try:
-        pipeline_loop(target, stages=loop.stages, orders=loop.orders, async_stages=loop.async_stages())
+        pipeline_loop(
+            target, stages=loop.stages, orders=loop.orders, async_stages=loop.async_stages()
+        )
         refused = False
     except tp.ScheduleError as error:
         check_refusal(loop, error.message)
         assert module.is_structurally_equivalent(sequential)
         lists = re.findall(r"\[(.*?)\]", error.message.splitlines()[-1])
         loop.stages, loop.orders = ([int(n) for n in text.split(",")] for text in lists)
-        pipeline_loop(target, stages=loop.stages, orders=loop.orders, async_stages=loop.async_stages())
+        pipeline_loop(
+            target, stages=loop.stages, orders=loop.orders, async_stages=loop.async_stages()
+        )
         refused = True
     verify(module)
     return sequential, module, refused

@@ -90,9 +90,7 @@ def _check(
         try:
             for version in filter(None, (module, pipelined)):
                 values = copy.deepcopy(arguments)
-                outcomes.append(
-                    [*values, *run_verified(version, values, name, _MAX_STEPS)]
-                )
+                outcomes.append([*values, *run_verified(version, values, name, _MAX_STEPS)])
         except Error as error:
             message = f"{error.message}{f' (with {description})' if description else ''}"
             located = type(error)(message, error.place)
@@ -107,7 +105,8 @@ def _check(
                 count = len(arguments)
                 what = f"argument {position}" if position < count else f"result {position - count}"
                 raise RaceError(
-                    f"pipelining @{name} changes {what}{f' with {description}' if description else ''}"
+                    f"pipelining @{name} changes {what}"
+                    + f" with {description}" * bool(description)
                 )
         passed += 1
     if not passed:

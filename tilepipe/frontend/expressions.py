@@ -50,7 +50,11 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
-_HEADERS = {language.grid: "for", language.pipeline: "for", language.step: "with"}
+_HEADERS: dict[object, str] = {
+    language.grid: "for",
+    language.pipeline: "for",
+    language.step: "with",
+}
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a trace read from the Python around it, so that a kernel can be traced again if that changes."""
+"""What a trace read from the Python around it, so that a change there is noticed."""
 
 from __future__ import annotations
 

@@ -141,9 +141,7 @@ class Operations:
         )
 
     def _size(self, array: SSAValue, axis: int) -> SSAValue:
-        return self.builder.result(
-            memref.DimOp.from_source_and_index(array, self.builder.value(axis))
-        )
+        return self.builder.result(memref.DimOp(array, self.builder.value(axis)))
 
     def astype(self, value: SSAValue, dtype: Any) -> SSAValue:
         return self.convert(value, values.element_type(dtype))

@@ -111,10 +111,9 @@ class Tracer(ExpressionEvaluator):
             case ast.Pass():
                 pass
             case _:
+                keyword = ast.unparse(node).split()[0].rstrip(":")
                 way_out = _WAYS_OUT.get(type(node), "move it out of the kernel")
-                raise Error(
-                    f"`{ast.unparse(node).split()[0].rstrip(':')}` is not supported in a kernel; {way_out}"
-                )
+                raise Error(f"`{keyword}` is not supported in a kernel; {way_out}")
 
     def _return(self, node: ast.Return) -> None:
         if len(self._open) > self._open_at_entry:
@@ -270,7 +269,7 @@ class Tracer(ExpressionEvaluator):
                 raise ScheduleError("tp.step belongs directly inside a tp.pipeline loop")
             if not isinstance(given["name"], str):
                 raise Error(f"a step's name must be a string, not {describe(given['name'])}")
-            numbers = {
+            numbers: dict[str, Any] = {
                 key: _small(values.constant_integer(given[key], key), key)
                 for key in ("stage", "order")
                 if given[key] is not None

@@ -119,6 +119,6 @@ def _ensure_one_grid(entry: Block, builder: FoldingBuilder) -> None:
     for op in ops:
         if op is not grid and not _is_scalar_code(op):
             raise Error(
-                "a kernel has one tp.grid, and only scalar code outside it; move this into its loop",
+                "a kernel has one tp.grid, and only scalar code outside it; move this into it",
                 place_of(op),
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tilepipe.runtime.arrays import Array, byte_extent, describe_array
 Argument = Array | int | float
 
 _VECTOR_BYTES = 16
-_OVERLAP_EFFORT = 100_000
+_OVERLAP_EFFORT: Any = 100_000
 
 
 def describe_argument(name: str, value: object) -> Argument:

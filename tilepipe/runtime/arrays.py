@@ -54,7 +54,8 @@ class Array:
             "strides": tuple(stride * size for stride in self.strides),
         }
         bits = np.asarray(SimpleNamespace(__array_interface__=interface, array=self))
-        return bits.view(dtypes.numpy_type(self.dtype))
+        view: NDArray[Any] = bits.view(dtypes.numpy_type(self.dtype))
+        return view
 
 
 def byte_extent(array: Array) -> tuple[int, int]:

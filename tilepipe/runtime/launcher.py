@@ -1,4 +1,4 @@
-"""Launches a binary through Triton's launcher, with the arguments that the emitted `launch` makes."""
+"""Launches a binary through Triton's launcher, with the emitted `launch`'s arguments."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class Launcher:
 
 
 def _ensure_driver() -> None:
-    """Older releases of Triton find a GPU only through torch, so give them a driver that doesn't."""
+    """Older releases of Triton find a GPU only through torch, so give them another driver."""
     from triton.runtime import driver
 
     try:

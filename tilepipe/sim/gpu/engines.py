@@ -123,8 +123,8 @@ class Engines:
         self._barriers[cell.data.ctypes.data] = _Barrier(count)
 
     def barrier_invalidate(self, cell: Shared) -> None:
-        if self._barrier(cell).copies:
-            raise RaceError("an mbarrier is invalidated with a TMA copy still in flight")
+        if (barrier := self._barrier(cell)).copies or barrier.arrivals:
+            raise RaceError("an mbarrier is invalidated with a phase still in flight")
         del self._barriers[cell.data.ctypes.data]
 
     def barrier_expect(self, cell: Shared, size: int, pred: Any = True) -> None:
@@ -150,7 +150,7 @@ class Engines:
             descriptor.block_shape
         ):
             raise RaceError("a TMA copy must start at a multiple of 16 bytes, and fill its slot")
-        offsets, inside = np.int64(0), np.True_
+        offsets, inside = np.zeros(slot.data.shape, np.int64), np.ones(slot.data.shape, bool)
         axes = np.ix_(*(np.arange(start, start + n) for start, n in zip(starts, slot.data.shape)))
         for index, size, stride in zip(axes, descriptor.shape, descriptor.strides):
             offsets, inside = offsets + index * stride, inside & (index >= 0) & (index < size)

@@ -122,7 +122,7 @@ def _memory(arrays: Sequence[GlobalArray], clock: Clock) -> dict[str, Callable[.
 
 
 def _arithmetic() -> dict[str, Callable[..., Any]]:
-    """The interpreter keeps bfloat16 as uint16: it would multiply those bits, and truncate casts."""
+    """The interpreter keeps bfloat16 as uint16: it multiplies those bits and truncates casts."""
 
     def values_of(handle: Any) -> Any:
         is_bf16 = handle.dtype.scalar == tl.bfloat16

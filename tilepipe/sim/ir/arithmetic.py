@@ -144,7 +144,7 @@ def _compare_floats(machine: Machine, op: Any, a: Any, b: Any) -> Any:
 
     def compare(x: float, y: float) -> int:
         if x != x or y != y:
-            return -(name == "true" or name[0] == "u")
+            return -int(name == "true" or name[0] == "u")
         if name[1:] in _ORDERINGS:
             return -int(_ORDERINGS[name[1:]](x, y))
         return -(name in ("true", "ord"))

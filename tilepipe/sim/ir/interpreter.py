@@ -39,7 +39,12 @@ def run(
     return run_verified(module, arguments, function, max_steps)
 
 
-def run_verified(module: ModuleOp, arguments: Sequence[Any], function: str | None = None, max_steps: int | None = None) -> list[Any]:
+def run_verified(
+    module: ModuleOp,
+    arguments: Sequence[Any],
+    function: str | None = None,
+    max_steps: int | None = None,
+) -> list[Any]:
     """`run`, for many calls on a module that is known to be valid."""
     functions = functions_of(module)
     name = function or (next(iter(functions)) if len(functions) == 1 else "main")

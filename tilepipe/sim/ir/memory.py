@@ -84,7 +84,8 @@ class View:
     def cell(self, index: Sequence[int]) -> int:
         if len(index) != len(self.shape) or not all(0 <= i < n for i, n in zip(index, self.shape)):
             raise OutOfBoundsError(
-                f"{list(index)} is out of bounds in {self.storage.name}, of shape {list(self.shape)}"
+                f"{list(index)} is out of bounds in {self.storage.name}, "
+                f"of shape {list(self.shape)}"
             )
         return self.offset + sum(i * stride for i, stride in zip(index, self.strides))
 
@@ -98,7 +99,8 @@ class View:
         lead = len(corner) - len(sizes)
         ranges = np.ix_(*(np.arange(start, start + n) for start, n in zip(corner[lead:], sizes)))
         cells, inside = np.full(sizes, self.offset, np.intp), np.ones(sizes, bool)
-        for index, size, stride in zip([*corner[:lead], *ranges], self.shape, self.strides):
+        indices: list[Any] = [*corner[:lead], *ranges]
+        for index, size, stride in zip(indices, self.shape, self.strides):
             cells += index * stride
             inside &= (index >= 0) & (index < size)
         return cells, inside

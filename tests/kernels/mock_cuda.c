@@ -1,0 +1,74 @@
+// A stand-in for libcuda.so.1: one sm_90 device that runs nothing and logs what it is asked to do.
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "cuda.h"
+
+#define LOG(...) (printf(__VA_ARGS__), fflush(stdout), CUDA_SUCCESS)
+#define GIVE(where, value) (*(where) = (value), CUDA_SUCCESS)
+#define IGNORE(name, ...) CUresult name(__VA_ARGS__) { return CUDA_SUCCESS; }
+
+// The test sets these: the size of each of the kernel's parameters, and of its binary.
+int parameter_sizes[64], binary_size;
+unsigned char binary[1 << 20];
+static CUcontext current;
+
+IGNORE(cuInit, unsigned flags)
+IGNORE(cuModuleUnload, CUmodule module)
+IGNORE(cuCtxSetLimit, CUlimit limit, size_t value)
+IGNORE(cuFuncSetCacheConfig, CUfunction function, CUfunc_cache config)
+CUresult cuDriverGetVersion(int *version) { return GIVE(version, 13000); }
+CUresult cuGetErrorString(CUresult error, const char **text) { return GIVE(text, "mock"); }
+CUresult cuDeviceGetCount(int *count) { return GIVE(count, 1); }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { return GIVE(device, ordinal); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice d) { return GIVE(context, (CUcontext)8); }
+CUresult cuCtxGetCurrent(CUcontext *context) { return GIVE(context, current); }
+CUresult cuCtxSetCurrent(CUcontext context) { return GIVE(&current, context); }
+CUresult cuCtxPushCurrent(CUcontext context) { return GIVE(&current, context); }
+CUresult cuCtxPopCurrent(CUcontext *context) { return GIVE(&current, NULL); }
+CUresult cuCtxGetDevice(CUdevice *device) { return current ? GIVE(device, 0) : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return GIVE(value, 0); }
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return GIVE(status, 0); }
+CUresult cuStreamSynchronize(CUstream stream) { return LOG("synchronize %lu\n", (uintptr_t)stream); }
+CUresult cuModuleGetFunction(CUfunction *f, CUmodule m, const char *name) { return GIVE(f, (CUfunction)24); }
+CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute which, int value) { return CUDA_SUCCESS; }
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
+  if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return GIVE(value, 9);
+  if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return GIVE(value, 0);
+  return GIVE(value, 232448);
+}
+
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction function) {
+  return GIVE(value, which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0);
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr pointer) {
+  if (which == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return GIVE((int *)value, 0);
+  return GIVE((CUdeviceptr *)value, pointer);
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+  *module = (CUmodule)16;
+  return LOG("load %s\n", binary_size && !memcmp(image, binary, binary_size) ? "expected" : "other");
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                void *address, const cuuint64_t *sizes, const cuuint64_t *strides,
+                                const cuuint32_t *box, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  memcpy(map, &address, sizeof address);
+  return LOG("map %lu sizes %lu %lu stride %lu box %u %u\n", (uintptr_t)address, sizes[1], sizes[0],
+             strides[0], box[1], box[0]);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction f, void **parameters, void **extra) {
+  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+  printf("launch grid %u threads %u shared %u stream %lu with", c->gridDimX * c->gridDimY * c->gridDimZ,
+         c->blockDimX, c->sharedMemBytes, (uintptr_t)c->hStream);
+  for (int n = 0; parameter_sizes[n]; n++)
+    printf(" %ld", parameter_sizes[n] == 4 ? *(int32_t *)parameters[n] : *(int64_t *)parameters[n]);
+  return LOG("\n");
+}

@@ -1,0 +1,169 @@
+"""What the front end refuses, and how it says so."""
+
+import linecache
+import runpy
+import textwrap
+
+import numpy as np
+import pytest
+
+import tilepipe as tp
+from tests.support import A100, integers, matrices
+from tilepipe.dialects.locations import place_of
+
+TEMPLATE = """\
+import numpy as np
+import tilepipe as tp
+
+@tp.kernel
+def kernel(a, out, n, *, size=32):
+    x = tp.load(a, (0, 0), (32, 32))
+{}
+"""
+
+
+def define(tmp_path, body, name="user.py"):
+    path = tmp_path / name
+    path.write_text(TEMPLATE.format(textwrap.indent(body, "    ")), encoding="utf-8")
+    return runpy.run_path(str(path))["kernel"]
+
+
+def compile_(kernel, **options):
+    return kernel.compile(integers((32, 32)), integers((32, 32), seed=1), 3, target=A100, **options)
+
+
+@pytest.mark.parametrize(
+    ("body", "marked", "words"),
+    [
+        ("while n:\n    pass", "while n:", "use `for ... in range"),
+        ("try:\n    pass\nfinally:\n    pass", "try:", "`try` is not supported"),
+        ("for k in range(n):\n    break", "break", "exact bounds"),
+        ("for k in (1, 2):\n    pass", "(1, 2)", "call to range"),
+        ("y = [k for k in range(3)]", "[k for k in range(3)]", "ListComp"),
+        ("y = lambda: 1", "lambda: 1", "Lambda"),
+        ("print(x)", "print(x)", "cannot run inside a kernel"),
+        ("y = np.exp(x)", "np.exp(x)", "cannot run inside a kernel"),
+        ("y = tp.lod(a, 0, 32)", "tp.lod", "did you mean 'load'"),
+        ("y = 'größe' and sise", "sise", "did you mean 'size'"),
+        ("y = a + 1", "a + 1", "tp.load"),
+        ("y = a[0]", "a[0]", "tp.load"),
+        ("out[0] = x", "out[0]", "tp.store"),
+        ("y = x ** 2", "x ** 2", "`**` is not supported"),
+        ("if n:\n    pass", "n", "known when compiling"),
+        ("y = n < 3", "n < 3", "comparing run-time values"),
+        ("y = tp.load(a, (0,), 32)", "tp.load(a, (0,), 32)", "needs 2 offsets, not 1"),
+        ("y = tp.load(a, (0, 0.5), 32)", "tp.load(a, (0, 0.5), 32)", "must be an integer"),
+        ("y = tp.load(a, (0, 0), (n, 32))", "tp.load(a, (0, 0), (n, 32))", "keyword-only"),
+        ("y = tp.load(a)", "tp.load(a)", "missing a required argument"),
+        ("y = tp.zeros((32,), np.float64)", "tp.zeros((32,), np.float64)", "float64 is not"),
+        ("y = x @ tp.zeros((16, 32), x.dtype)", "x @ tp.zeros((16, 32), x.dtype)", "MxK and KxN"),
+        ("y = x + tp.zeros(16, x.dtype)", "x + tp.zeros(16, x.dtype)", "do not broadcast"),
+        ("y = n // 0", "n // 0", "division by zero"),
+        ("y = size // 0", "size // 0", "ZeroDivisionError"),
+        ("for k in range(n):\n    y = x\nz = y", "y", "may not run"),
+        ("y = 0\nfor k in range(n):\n    y += x", "range(n)", "enters this loop as"),
+        ("for k in range(0, n, 0):\n    pass", "range(0, n, 0)", "cannot be zero"),
+        ("with tp.step('a'):\n    pass", "tp.step('a')", "directly inside a tp.pipeline"),
+        ("for k in tp.pipeline(n, depth=n):\n    pass", "tp.pipeline(n, depth=n)", "compile-time"),
+        ("for k in range(n):\n    for i in tp.grid(2):\n        pass", "tp.grid(2)", "outermost"),
+        ("for i in tp.grid(2):\n    n += 1", "n", "independent"),
+        ("assert size == 64, 'needs 64'", "assert size == 64, 'needs 64'", "needs 64"),
+        ("return x", "return x", "returns nothing"),
+    ],
+)
+def test_errors_put_a_caret_under_the_cause(tmp_path, body, marked, words):
+    with pytest.raises(tp.Error) as caught:
+        compile_(define(tmp_path, body))
+    headline, line, carets, *_ = str(caught.value).splitlines()
+    assert headline.startswith(f"{tmp_path / 'user.py'}:{caught.value.place.line}: ")
+    assert words in headline
+    assert line[carets.index("^") : len(carets)] == marked
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "words"),
+    [
+        ("tp.store(out, (0, 0), tp.zeros((24, 32), a.dtype))", tp.Error, "powers of two"),
+        ("tp.store(out, (0, 0), tp.zeros((2**20, 2**20), a.dtype))", tp.CapacityError, "smaller"),
+        ("tp.store(out, (0, 0), x @ tp.zeros((32, 8), a.dtype))", tp.Error, "at least 16"),
+        ("tp.store(out, (0, 0), tp.load(a, (0, 0), 32, scope='shard'))", tp.Error, "'shared'"),
+        (
+            "for k in tp.pipeline(n, depth=0):\n    tp.store(out, (k, 0), x)",
+            tp.ScheduleError,
+            "1 to",
+        ),
+        (
+            "for k in tp.pipeline(n, depth=10**9):\n    tp.store(out, (k, 0), x)",
+            tp.ScheduleError,
+            "1 to",
+        ),
+        (
+            "for k in tp.pipeline(n, depth=2):\n    tp.store(out, (k, 0), x)",
+            tp.ScheduleError,
+            "no load",
+        ),
+    ],
+)
+def test_later_errors_name_the_line_too(tmp_path, body, kind, words):
+    with pytest.raises(kind, match=rf"user.py:7: .*{words}"):
+        compile_(define(tmp_path, body))
+
+
+def test_every_op_keeps_its_source_line():
+    from examples.matmul import matmul
+
+    for target in (A100, "nvidia/nvidia-h100"):
+        module = matmul.compile(*matrices(64, 32, 64), target=target, bm=64, bn=32, bk=16).ir
+        lines = {}
+        for op in module.walk():
+            place = place_of(op)
+            assert place is not None, op.name
+            lines.setdefault(op.name, set()).add(
+                linecache.getline(place.file, place.line).split()[0]
+            )
+        assert lines["tile.copy"] == {"x", "y"}
+        assert lines["tile.store"] == {"tp.store(c,"}
+
+
+def test_a_kernel_from_a_notebook_cell():
+    name, text = "<ipython-input-1-abc>", TEMPLATE.format("    tp.store(out, (0, 0), x + n)")
+    linecache.cache[name] = (len(text), None, text.splitlines(True), name)
+    namespace = {"__name__": "__main__"}
+    exec(compile(text, name, "exec"), namespace)
+    a, out = integers((32, 32)), np.empty((32, 32), np.float16)
+    compile_(namespace["kernel"]).simulate(a, out, 5)
+    np.testing.assert_array_equal(out, a + 5)
+
+
+def test_a_kernel_without_source_says_so():
+    with pytest.raises(tp.Error, match="define it in a file or a notebook cell"):
+        exec(TEMPLATE.format(""), {})
+
+
+def test_a_files_name_stays_text_in_the_emitted_code(tmp_path):
+    kernel = define(tmp_path, "tp.store(out, (0, 0), x)", 'a"""\nraise SystemExit #\\.py')
+    source = compile_(kernel).source
+    assert all(line.startswith("#") for line in source.splitlines() if "SystemExit" in line)
+    assert "SystemExit" in source
+
+
+def test_variants_keep_the_constants_that_the_kernel_was_compiled_with():
+    scale = [2.0]
+
+    @tp.kernel
+    def scaled(x, out):
+        tp.store(out, 0, tp.load(x, 0, 32) * scale[0])
+
+    x, out = integers(64), np.empty(32, np.float16)
+    k = scaled.compile(x, out, target=A100)
+    assert k._request.observations.still_hold()
+    scale[0] = 3.0
+    assert not k._request.observations.still_hold()
+    k.simulate(x[::2], out)
+    np.testing.assert_array_equal(out, x[::2] * 2)
+
+
+def test_the_language_does_not_run_outside_a_kernel():
+    assert tp.cdiv(7, 2) == 4
+    with pytest.raises(tp.Error, match="only inside"):
+        tp.zeros((4,), tp.float32)

@@ -1,0 +1,95 @@
+"""`k(a, b, c)` through Triton's real launcher, down to a mock of NVIDIA's driver.
+
+This shows which binary, arguments and stream reach the driver. It shows nothing about a GPU.
+"""
+
+import importlib.util
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support import run_python
+
+pytestmark = pytest.mark.triton
+
+PRELUDE = """
+import ctypes, sys
+sys.modules["torch"] = None
+import tilepipe as tp
+from examples.matmul import matmul
+
+class OnDevice:
+    def __init__(self, address, shape, stream=None, strides=None):
+        self.__cuda_array_interface__ = dict(
+            version=3, shape=shape, typestr="<f2", data=(address, False),
+            strides=strides, stream=stream
+        )
+
+def expect(k, sizes):
+    driver = ctypes.CDLL("libcuda.so.1")
+    (ctypes.c_int * 64).in_dll(driver, "parameter_sizes")[: len(sizes) + 1] = [*sizes, 0]
+    ctypes.memmove((ctypes.c_char * 2**20).in_dll(driver, "binary"), k.binary, len(k.binary))
+    ctypes.c_int.in_dll(driver, "binary_size").value = len(k.binary)
+
+SMALL = dict(bm=64, bn=32, bk=16)
+a, b = OnDevice(1 << 20, (100, 48), 7), OnDevice(2 << 20, (48, 72), 9)
+c = OnDevice(3 << 20, (100, 72))
+"""
+
+
+@pytest.fixture(scope="module")
+def on_mock(tmp_path_factory):
+    if not shutil.which("gcc") or not Path(sysconfig.get_path("include"), "Python.h").exists():
+        pytest.skip("Triton's launcher needs a C compiler and Python's headers")
+    folder = tmp_path_factory.mktemp("driver")
+    headers = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/include"
+    source = Path(__file__).with_name("mock_cuda.c")
+    flags = ["-shared", "-fPIC", "-w", f"-I{headers}", "-Wl,-soname,libcuda.so.1"]
+    subprocess.run(["gcc", *flags, source, "-o", folder / "libcuda.so.1"], check=True)
+    env = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(folder))
+    return lambda code: run_python(PRELUDE + code, env=env).splitlines()
+
+
+def test_a_tma_kernel_gets_its_descriptors_on_the_arrays_stream(on_mock):
+    log = on_mock("""
+k = matmul.compile(a, b, c, **SMALL)
+expect(k, [4, 8, 4, 4, 8, 8, 8, 4, 4, 8, 8, 8, 4, 4, 4])
+k(a, b, c)
+k(a, b, c)
+""")
+    launch = [
+        f"map {1 << 20} sizes 100 48 stride 96 box 64 16",
+        f"map {2 << 20} sizes 48 72 stride 144 box 16 32",
+        "launch grid 6 threads 128 shared 9240 stream 7 with 48 "
+        f"{1 << 20} 100 48 48 1 {2 << 20} 48 72 72 1 {3 << 20} 100 72 72",
+    ]
+    assert log == ["synchronize 9", "load expected", *launch, "synchronize 9", *launch]
+
+
+def test_a_direct_call_compiles_a_variant_for_strided_arrays(on_mock):
+    log = on_mock("""
+a = OnDevice(1 << 20, (100, 48), strides=(400, 4))
+b = OnDevice(2 << 20, (48, 72), strides=(2, 98))
+expect(matmul.compile(a, b, c, **SMALL), [8, 4, 4, 4, 4, 8, 4, 4, 4, 8, 4, 4, 4])
+matmul(a, b, c, **SMALL)
+matmul(a, b, OnDevice(0, (0, 72)), **SMALL)
+""")
+    assert log[0] == "load expected"
+    assert log[1].endswith(
+        f"stream 0 with {1 << 20} 100 48 200 2 {2 << 20} 48 72 49 {3 << 20} 100 72 72"
+    )
+    assert len(log) == 2
+
+
+def test_a_kernel_for_another_chip_is_refused(on_mock):
+    log = on_mock("""
+try:
+    matmul.compile(a, b, c, target="nvidia/nvidia-a100", **SMALL)(a, b, c)
+except tp.Error as error:
+    print(error)
+""")
+    assert len(log) == 1
+    assert "compiled for sm_80 and the arrays are on a GPU of sm_90" in log[0]

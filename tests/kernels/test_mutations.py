@@ -1,0 +1,120 @@
+"""The simulator must catch each way of breaking the emitted code's synchronisation."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilepipe as tp
+from examples.matmul import matmul
+from tests.support import A100, H100, MI300X, matrices, product
+
+KERNELS = {
+    "cp.async and mma": (A100, np.float16, 64),
+    "TMA and wgmma": (H100, np.float16, 64),
+    "cp.async and wgmma": ({"tag": H100, "queues": ["cp.async", "wgmma"]}, np.float16, 64),
+    "TMA and multiply-adds": (H100, np.float32, 64),
+    "plain loads and wgmma": (H100, np.float16, 63),
+}
+
+
+def shifted(change):
+    return lambda match: f"{match[1]}{int(match[2]) + change}"
+
+
+MUTATIONS = {
+    "a loosened copy wait": (r"(wait_group\()(\d+)", shifted(1)),
+    "a dropped copy wait": (r"ampere.async_copy.wait_group\(\d+\)", "pass"),
+    "a dropped commit": (r"ampere.async_copy.commit_group\(\)", "pass"),
+    "a loosened wgmma wait": (r"(warpgroup_mma_wait\()(\d+)", shifted(1)),
+    "a dropped barrier wait": (r"hopper.mbarrier.wait\(.*", "pass"),
+    "a flipped phase": (r"(mbarrier.wait\(.*, )(.*)\)", r"\1(\2) ^ 1)"),
+    "a stuck phase": (r"(mbarrier.wait\(.*, )(.*)\)", r"\g<1>0)"),
+    "too few expected bytes": (r"(mbarrier.expect\(.*?\), )(\d+)", shifted(-16)),
+    "too many expected bytes": (r"(mbarrier.expect\(.*?\), )(\d+)", shifted(16)),
+    "a shrunken ring": (r"(allocate_shared_memory\(\s*gl.\w+,\s+\[)(\d+)", shifted(-1)),
+    "a dropped fence": (r"hopper.fence_async_shared\(\)", "pass"),
+    "a dropped barrier initialisation": (r"hopper.mbarrier.init\(.*", "pass"),
+    "an unconditional copy in the loop": (r"pred=exists", "pred=True"),
+}
+
+
+def compile_small(target, dtype, inner, depth):
+    arrays = matrices(64, 32, inner, dtype)
+    return matmul.compile(*arrays, target=target, bm=64, bn=32, bk=16, depth=depth)
+
+
+def is_caught(k, source, dtype, inner, depth):
+    for trips in range(2 * depth + 1, 0, -1):
+        try:
+            k.simulate(*matrices(64, 32, 16 * trips - inner % 2, dtype), source=source)
+        except tp.RaceError:
+            return True
+    return False
+
+
+@pytest.mark.parametrize("depth", [2, 3, 4])
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_single_mutation_is_caught(name, depth):
+    target, dtype, inner = KERNELS[name]
+    k = compile_small(target, dtype, inner, depth)
+    assert not is_caught(k, k.source, dtype, inner, depth)
+    tried, missed = 0, []
+    for kind, (pattern, replacement) in MUTATIONS.items():
+        for match in re.finditer(pattern, k.source):
+            changed = replacement(match) if callable(replacement) else match.expand(replacement)
+            source = k.source[: match.start()] + changed + k.source[match.end() :]
+            tried += 1
+            if not is_caught(k, source, dtype, inner, depth):
+                missed.append((kind, k.source.count("\n", 0, match.start()) + 1))
+    assert tried >= 4
+    assert missed == []
+
+
+def test_every_kind_of_mutation_applies_somewhere():
+    sources = [compile_small(*kernel, 3).source for kernel in KERNELS.values()]
+    for kind, (pattern, _) in MUTATIONS.items():
+        assert any(re.search(pattern, source) for source in sources), kind
+
+
+@pytest.mark.parametrize("target", [A100, H100])
+def test_a_ring_that_is_consistently_too_short_is_caught(target):
+    k = compile_small(target, np.float16, 64, 4)
+    source = re.sub(r"(_ring.index\()([^()]*)\)", r"\1(\2) % 2)", k.source)
+    with pytest.raises(tp.RaceError, match="in flight"):
+        k.simulate(*matrices(64, 32, 128), source=source)
+
+
+def test_a_refill_needs_the_barrier_after_the_wgmma_wait():
+    k = compile_small(H100, np.float16, 64, 3)
+    source = re.sub(r"(mma_wait\(1.*\n\s*)barrier\(\)", r"\1pass", k.source)
+    with pytest.raises(tp.RaceError, match="other warps"):
+        k.simulate(*matrices(64, 32, 128), source=source)
+
+
+def test_the_error_points_at_the_emitted_line():
+    k = compile_small(A100, np.float16, 64, 3)
+    with pytest.raises(
+        tp.RaceError, match=r"(?s)<emitted \w+>:\d+: .*not yet filled.*mma_v2.*\^\^\^"
+    ):
+        k.simulate(*matrices(64, 32, 64), source=k.source.replace("wait_group(1)", "wait_group(2)"))
+
+
+@pytest.mark.parametrize("target", [A100, pytest.param(MI300X, marks=pytest.mark.triton)])
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("< a_size0 - i * 64", "< 64", "read out of bounds: no element of `a`"),
+        ("< c_size1 - j * 32", "< 32", "write out of bounds: no element of `c`"),
+        ("c + (i * 64 * c_stride0 + j * 32)", "c", "another block has written"),
+    ],
+)
+def test_global_accesses_are_checked(target, old, new, words):
+    a, b, c = matrices(72, 40, 64)
+    c = np.pad(c, ((0, 0), (0, 24)))[:, :40]  # A stray write would land between its rows.
+    k = matmul.compile(a, b, c, target=target, bm=64, bn=32, bk=16)
+    k.simulate(a, b, c)
+    np.testing.assert_array_equal(c, product(a, b))
+    assert old in k.source
+    with pytest.raises(tp.RaceError, match=words):
+        k.simulate(a, b, c, source=k.source.replace(old, new))
