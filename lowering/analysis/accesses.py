@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from xdsl.dialects import memref
 from xdsl.ir import Operation, SSAValue
 
-from tilepipe.dialects import pipe
+from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.body import LoopBody
 from tilepipe.lowering.analysis.effects import Touch, is_buffer, touches_of
 from tilepipe.lowering.analysis.overlap import Footprint
 from tilepipe.lowering.analysis.spans import Span, SpanAnalysis, add, apply_map
-from tilepipe.lowering.analysis.views import Root, locate, roots_of, whole
+from tilepipe.lowering.analysis.views import Root, is_transparent, locate, roots_of, whole
 from tilepipe.lowering.limits import MAX_COMPARISONS
 
 
@@ -91,20 +91,41 @@ def _is_under(op: Operation, kind: type[Operation], block: Operation) -> bool:
     return parent is not block
 
 
+def _lost_track_of(op: Operation) -> list[SSAValue]:
+    """The buffers that `op` takes, but neither declares an access to nor plainly passes on."""
+    buffers = list(filter(is_buffer, op.operands))
+    if not buffers or is_transparent(op):
+        return []
+    if (
+        (op.regions
+        and not op.name.startswith(("linalg.", "pipe.")))
+        or any(map(is_buffer, op.results))
+    ):
+        return buffers
+    touched = [touch.buffer for touch in touches_of(op)]
+    return [buffer for buffer in buffers if buffer not in touched]
+
+
 class _Collector:
     def __init__(self, body: LoopBody, private: set[SSAValue]) -> None:
         self._body = body
         self._private = private
         self._spans = SpanAnalysis(body.loop)
-        self.escaped: set[Root] = set()
-        """Buffers that were handed to an unknown op, so that any unknown op may touch them."""
+        self.escaped = {
+            root
+            for op in body.loop.body.walk()
+            for value in _lost_track_of(op)
+            for root in roots_of(value, private)
+        }
+        """Buffers that went where views cannot be followed, so that anything may touch them."""
 
     def is_inside(self, value: SSAValue) -> bool:
         return self._body.loop.is_ancestor(value.owner)
 
     def refuse_escapes(self, values: Sequence[SSAValue], user: Operation) -> None:
         for value in filter(is_buffer, values):
-            for root in roots_of(value, self._private):
+            roots = set(roots_of(value, self._private))
+            for root in roots | self.escaped if None in roots else roots:
                 if isinstance(root, SSAValue) and self.is_inside(root):
                     raise ScheduleError(
                         f"{describe_value(root)} is allocated in a pipelined loop but outlives "
@@ -118,8 +139,6 @@ class _Collector:
                 self.refuse_escapes([op.value], op)
             for touch in touches_of(op):
                 if touch.buffer is None:
-                    for operand in filter(is_buffer, op.operands):
-                        self.escaped.update(roots_of(operand, self._private))
                     yield None, Access(index, op, touch.writes, ())
                     continue
                 indices = indices_of(touch, self._spans)
@@ -128,6 +147,7 @@ class _Collector:
                     exact = bool(footprint) and all(
                         span and span.low == span.high and not span.modulus for span in footprint
                     )
+                    exact &= touch.indices is not None or set(tile.shape_of(touch.buffer)) <= {1}
                     entire = touch.indices is None and root is touch.buffer
                     certain = op.parent_op() is block and (exact or entire)
                     overwrites = touch.overwrites and certain

@@ -65,6 +65,13 @@ def roots_of(view: SSAValue, stop_at: Iterable[SSAValue]) -> Iterator[Root]:
             seen.update(sources)
 
 
+def is_transparent(op: Operation) -> bool:
+    """Whether `roots_of` can follow the buffers that go through `op`, if any do."""
+    if op.name in ("scf.yield", "pipe.yield") and (parent := op.parent_op()):
+        return parent.name in (*_YIELDING, "scf.for")
+    return op.name in (*VIEWS, "pipe.slot", "arith.select", "scf.for", "memref.dim", "memref.rank")
+
+
 def _is_argument(value: SSAValue) -> bool:
     return (
         isinstance(value, BlockArgument)

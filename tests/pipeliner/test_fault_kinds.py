@@ -372,3 +372,20 @@ def test_a_bare_depth_overlaps_the_load_of_a_plain_sum():
     module = assert_same(text)
     assert execute(module, 4)[2][0] == 11
     assert len(next(op for op in module.walk() if op.name == "scf.for").results) == 3
+
+
+@pytest.mark.parametrize(
+    "alias",
+    [
+        "%v = builtin.unrealized_conversion_cast %t : $T to $T",
+        "%v = scf.while (%b = %t) : ($T) -> $T { %no = arith.constant false "
+        "scf.condition(%no) %b : $T } do { ^bb0(%c: $T): scf.yield %c : $T }",
+    ],
+    ids=["cast", "while"],
+)
+def test_a_temporary_is_still_seen_behind_an_op_that_hides_it(alias):
+    body = f"%t = memref.alloc() : $T\n{alias}\n"
+    body += "memref.store %one, %t[%c0] : $T\n%x = memref.load %v[%c0] : $T"
+    stages = [0, 1, 0] if "while" in alias else [1, 0]
+    with pytest.raises(tp.ScheduleError, match="read after write on `t`"):
+        pipelined(function(body, schedule(stages)))
