@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import IndexType, ModuleOp, UnknownLoc
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 from xdsl.parser import AffineParser, Parser, UnresolvedOperand
 from xdsl.universe import Universe
@@ -48,12 +49,20 @@ def decode(data: bytes, name: str) -> str:
         ) from None
 
 
-def parse(text: str | bytes, name: str = "<string>", context: Context | None = None) -> ModuleOp:
+def parse(text: str | bytes, name: str = "<mlir>", context: Context | None = None) -> ModuleOp:
     """The module in `text`, which may have been printed by xDSL or by `mlir-opt`.
 
     Errors and ops are placed in the file `name`. The module is not verified.
     """
     return LocatingParser(context or make_context(), text, name).parse_file()
+
+
+def _way_out(message: str) -> str:
+    if "custom format" in message:
+        return "\nxDSL reads this op only in generic form: `mlir-opt -mlir-print-op-generic`."
+    if "is not registered" in message:
+        return "\nxDSL lacks this; write it in generic form and pass --allow-unregistered-dialect."
+    return ""
 
 
 class LocatingParser(Parser):
@@ -86,7 +95,9 @@ class LocatingParser(Parser):
             return self.parse_module(implicit_module)
         except ParseError as error:
             is_ours = error.span.input.name == self._name
-            raise Error(error.msg, self._place(error.span.start if is_ours else 0)) from None
+            raise Error(
+                error.msg + _way_out(error.msg), self._place(error.span.start if is_ours else 0)
+            ) from None
         except Error:
             raise
         except Exception as error:  # xDSL builds ops as it reads, and their constructors may fail.
@@ -104,6 +115,12 @@ class LocatingParser(Parser):
         self._depth += 1
         op = super().parse_operation()
         self._depth -= 1
+        if isinstance(op, scf.IndexSwitchOp):  # `mlir-opt` leaves out yields of nothing.
+            for region in op.regions:
+                if not region.blocks:
+                    region.add_block(Block())
+                if not isinstance(region.block.last_op, scf.YieldOp):
+                    region.block.add_op(scf.YieldOp())
         if isinstance(op.location, UnknownLoc):
             op.location = location_at(place)
         return op

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from xdsl.dialects import arith
-from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
-from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe import dtypes
+from tilepipe.dialects.builder import FoldingBuilder, Index, constant_of
 from tilepipe.lowering.analysis.integers import IndexAnalysis
+
+_HEADROOM = 2**31 - dtypes.INDEX_LIMIT
 
 
 class ExpandRoundingDivision(RewritePattern):
-    """What is left divides only naturals or exact multiples, and corrects each remainder's sign,
-    so it does not matter which way `divsi` and `remsi` round."""
+    """The result does not depend on which way `divsi` rounds, and nothing in it overflows."""
 
     def __init__(self) -> None:
         self._facts = IndexAnalysis()
@@ -25,16 +26,24 @@ class ExpandRoundingDivision(RewritePattern):
         builder = FoldingBuilder(InsertPoint.before(op), op.location)
         a, b = op.lhs, op.rhs
         rounds_up = isinstance(op, arith.CeilDivSIOp)
-        if self._facts(a).is_natural and self._facts(b).is_natural:
-            dividend = builder.add(a, builder.subtract(b, 1)) if rounds_up else a
-        elif rounds_up:
-            dividend = builder.add(a, _modulo(builder, builder.value(builder.subtract(0, a)), b))
+        natural = self._facts(a).is_natural and self._facts(b).is_natural
+
+        def divide(dividend: Index) -> Index:
+            return builder.result(arith.DivSIOp(builder.value(dividend), b))
+
+        def sign(value: Index) -> Index:
+            return builder.minimum(builder.maximum(value, -1), 1)
+
+        if natural and not rounds_up:
+            result = divide(a)
+        elif natural and 0 < (constant_of(b) or 0) <= _HEADROOM:
+            result = divide(builder.add(a, builder.subtract(b, 1)))
         else:
-            dividend = builder.subtract(a, _modulo(builder, a, b))
-        quotient = builder.result(arith.DivSIOp(builder.value(dividend), b))
-        rewriter.replace(op, [], [quotient])
-
-
-def _modulo(builder: FoldingBuilder, a: SSAValue, b: SSAValue) -> SSAValue:
-    shifted = builder.add(builder.result(arith.RemSIOp(a, b)), b)
-    return builder.result(arith.RemSIOp(builder.value(shifted), b))
+            quotient = divide(a)
+            rest = builder.subtract(a, builder.multiply(quotient, b))
+            # The side of the quotient on which the exact result lies: -1, 0 or 1.
+            side = builder.multiply(sign(rest), sign(b))
+            result = builder.add(
+                quotient, (builder.maximum if rounds_up else builder.minimum)(side, 0)
+            )
+        rewriter.replace(op, [], [builder.value(result)])

@@ -20,6 +20,7 @@ from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, constant_of
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS
+from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.lowering.analysis.plan import LoopPlan
 from tilepipe.lowering.analysis.queues import Queues
 from tilepipe.lowering.limits import MAX_EXPANDED_OPS
@@ -96,7 +97,10 @@ class _Expansion:
         before = InsertPoint.before(loop)
         self.builder = builder = FoldingBuilder(before, loop.location, constants_point=before)
         start, stop, step = (builder.to_index(bound) for bound in (loop.lb, loop.ub, loop.step))
-        # Negative where the loop is empty, which every comparison with it allows for.
+        facts = IndexAnalysis()
+        if not (facts(loop.lb).is_natural and facts(loop.ub).is_natural):
+            stop = builder.maximum(stop, start)  # So that an empty loop's length cannot overflow.
+        # It may be negative where the loop is empty, which every comparison with it allows for.
         self._trips = builder.ceil_divide(builder.subtract(stop, start), step)
         if not isinstance(self._trips, int) and self._trips.name_hint is None:
             self._trips.name_hint = "trips"

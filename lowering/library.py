@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
@@ -51,8 +51,8 @@ def pipeline_loop(
     With no schedule in either, one is chosen. A refusal raises ScheduleError and changes nothing.
     """
     if not isinstance(loop, scf.ForOp):
-        given = op_name(loop) if isinstance(loop, Operation) else type(loop).__name__
-        raise Error(f"pipeline_loop takes an scf.for, not {given}")
+        kind = op_name(loop) if isinstance(loop, Operation) else type(loop).__name__
+        raise Error(f"pipeline_loop takes an scf.for, not {kind}")
     if loop.parent is None:
         raise Error(
             "this loop is in no block, so there is no room for its prologue", place_of(loop)
@@ -61,6 +61,11 @@ def pipeline_loop(
     if stages is not None or num_stages is not None:
         for name in (tvm.STAGE, tvm.ORDER, pipe.NUM_STAGES):
             attributes.pop(name, None)
+    for given in (stages, orders, async_stages):
+        if given is not None and not isinstance(given, Sized):
+            raise ScheduleError(
+                f"stages and orders are lists of integers, not {given!r}", place_of(loop)
+            )
     if stages is not None and orders is None:
         orders = range(len(stages))
     for name, values in zip(tvm.NAMES, (stages, orders, async_stages)):

@@ -6,16 +6,18 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from xdsl.context import Context
+from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from tilepipe.dialects import pipe
 from tilepipe.dialects.verification import check_dominance
-from tilepipe.lowering import pipeliner
+from tilepipe.lowering import pipeliner, tvm
 from tilepipe.lowering.placement import place_memory
 from tilepipe.lowering.rewriting import (
     apply_pattern,
+    inline_region,
     outermost_pipelined_loops,
     pipelined_loops,
     rewrite_loops,
@@ -27,6 +29,7 @@ from tilepipe.lowering.synchronous import DropAsync
 class _LoopPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         check_dominance(op)
+        tvm.refuse_misplaced(op)
         rewrite_loops(list(outermost_pipelined_loops(op)), self.rewrite)
 
     @abstractmethod
@@ -42,6 +45,18 @@ class SoftwarePipelinePass(_LoopPass):
 
     unsafe_assume_independent: bool = False
     """Do not refuse schedules that may reorder accesses to buffers from outside the loop."""
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        has_work = bool(pipelined_loops(op))
+        super().apply(ctx, op)
+        # xDSL prints these without their yield, and then nothing reads the module again.
+        for region in list(op.walk(region_first=True)) if has_work else ():
+            if (
+                isinstance(region, scf.ExecuteRegionOp)
+                and len(region.region.blocks) == 1
+                and not (region.results or region.attributes)
+            ):
+                inline_region(region)
 
     def rewrite(self, root: Operation) -> None:
         if self.unsafe_assume_independent:

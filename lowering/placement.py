@@ -18,7 +18,7 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.vdev import DeviceAttr, TargetAttr, target_of
-from tilepipe.errors import Error, suggestion
+from tilepipe.errors import Error
 from tilepipe.lowering.rewriting import apply_pattern
 
 
@@ -42,7 +42,7 @@ def requested_scope(load: tile.LoadOp, target: TargetAttr) -> str | None:
     if device.scope_name not in (None, *scopes):
         raise Error(
             f"a tile cannot be placed in {device.scope_name!r} on this target; "
-            + suggestion(device.scope_name or "", scopes),
+            f"choose from {', '.join(map(repr, scopes))}",
             place_of(load),
         )
     return device.scope_name

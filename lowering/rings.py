@@ -18,6 +18,7 @@ from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS, LoopBody
 from tilepipe.lowering.analysis.dataflow import evaluate
 from tilepipe.lowering.analysis.plan import LoopPlan
+from tilepipe.lowering.analysis.views import base_of
 from tilepipe.lowering.rewriting import is_pipelined
 
 
@@ -46,6 +47,10 @@ def _make_rings(plan: LoopPlan) -> LoopPlan:
     hoisted: dict[SSAValue, SSAValue] = {}
     trip: SSAValue | None = None
     slots = {buffer: buffer for buffer in plan.versions}
+    frees: dict[SSAValue, list[memref.DeallocOp]] = {}
+    for op in loop.walk():
+        if isinstance(op, memref.DeallocOp):
+            frees.setdefault(base_of(op.memref), []).append(op)
     for buffer, versions in plan.versions.items():
         allocation, type_ = buffer.owner, buffer.type
         if not isinstance(allocation, LOCAL_ALLOCATIONS):
@@ -65,9 +70,8 @@ def _make_rings(plan: LoopPlan) -> LoopPlan:
             ),
             f"{buffer.name_hint or 'buffer'}_ring",
         )
-        for use in list(buffer.uses):
-            if isinstance(use.operation, memref.DeallocOp):
-                _free_after(loop, use.operation, ring)
+        for dealloc in frees.get(buffer, ()):
+            _free_after(loop, dealloc, ring)
         trip = trip or loop_trip(loop)
         with builder.at(InsertPoint.before(allocation)):
             slot = builder.result(pipe.SlotOp(ring, trip))

@@ -88,7 +88,7 @@ def _choose_stages(
 ) -> Sequence[int]:
     accesses = Accesses.of(body)
     edges = dependences(body, accesses)
-    if pipe.UNSAFE in body.loop.attributes:
+    if body.is_unsafe:
         edges = [
             e for e in edges if not (e.accesses and e.distance and e.subject not in accesses.fresh)
         ]

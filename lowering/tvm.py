@@ -15,7 +15,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation
 
 from tilepipe.dialects import pipe
-from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.locations import op_name, place_of
 from tilepipe.errors import ScheduleError, suggestion
 from tilepipe.lowering.analysis.body import describe_component
 from tilepipe.lowering.limits import MAX_STAGE
@@ -117,3 +117,15 @@ def take_async_stages(loop: scf.ForOp) -> set[int]:
     """Remove the loop's list of asynchronous stages, and return it."""
     attribute = loop.attributes.pop(ASYNC_STAGES, None)
     return set() if attribute is None else set(_integers(attribute) or ())
+
+
+def refuse_misplaced(root: Operation) -> None:
+    """An annotation that nothing would act on must not pass in silence."""
+    for op in root.walk():
+        if op.attributes and not isinstance(op, scf.ForOp):
+            is_loop = op.name in ("affine.for", "affine.parallel", "scf.while", "scf.parallel")
+            for name in op.attributes.keys() & {*NAMES, *[pipe.NUM_STAGES] * is_loop}:
+                raise ScheduleError(
+                    f"{name} is on {op_name(op)}, and only scf.for is pipelined; lower it to one",
+                    place_of(op),
+                )

@@ -160,6 +160,11 @@ def test_to_and_from_mlir_opt(command, tmp_path, text, flags):
         (EXAMPLE, ["-p", "software-pipeline{depth=2}"], "depth"),
         (EXAMPLE, ["-p", "software-pipeline{"], "error: "),
         (EXAMPLE, ["-p", "pipe-ring"], "run pipe-outline first"),
+        (
+            "affine.for %i = 0 to 4 { } {num_stages = 2}",
+            ["-p", "software-pipeline"],
+            "only scf.for is pipelined",
+        ),
         (EXAMPLE, ["-t", "gluon"], "one tile.grid"),
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "",
@@ -191,3 +196,10 @@ def test_check_finds_an_unsafe_override_that_is_wrong(command, tmp_path):
     file = tmp_path / "loop.mlir"
     file.write_text(function(shifted(0, 1), schedule([0, 1]) + ", pipe.unsafe_assume_independent"))
     assert "changes argument 1 with n=2" in command(main, "check", file)[2]
+
+
+def test_check_scales_its_bounds_to_the_step(command, tmp_path):
+    notes = schedule([0, 1]) + ", pipe.unsafe_assume_independent"
+    head = "%c8 = arith.constant 8 : index scf.for %i = %c0 to %n step %c8"
+    (tmp_path / "loop.mlir").write_text(function(shifted(0, 8), notes, head=head))
+    assert "changes argument 1 with n=16" in command(main, "check", tmp_path / "loop.mlir")[2]

@@ -63,13 +63,13 @@ class CompiledKernel:
 
         return report(self._variant)
 
-    def __call__(self, *args: Any) -> None:
+    def __call__(self, /, *args: Any, **named: Any) -> None:
         """Run on the GPU that the arrays are on, on the current stream. It never simulates."""
         from tilepipe.runtime import devices
         from tilepipe.runtime.arrays import Array
         from tilepipe.runtime.launcher import Launcher
 
-        arguments = self._accept(args)
+        arguments = self._accept(args, named)
         arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
         device = devices.device_of(arrays, "use k.simulate(...) to run on the CPU")
         if device.architecture != (wanted := architecture(self.target)):
@@ -84,30 +84,32 @@ class CompiledKernel:
                 self._launchers[device, variant.facts] = launcher
             launcher.launch(list(arguments.values()), devices.launch_stream(device, arrays))
 
-    def simulate(self, *args: Any, source: str | None = None) -> None:
+    def simulate(self, /, *args: Any, source: str | None = None, **named: Any) -> None:
         """Run the emitted source on the CPU, writing into the arrays.
 
         Raises RaceError on a race, a deadlock or an access out of bounds. `source` runs an edited
         copy of `self.source` instead.
         """
-        self._simulate(self._accept_on_host(args), source)
+        self._simulate(self._accept_on_host(args, named), source)
 
-    def check(self, *args: Any) -> None:
+    def check(self, /, *args: Any, **named: Any) -> None:
         """Simulate, and compare with the sequential kernel; raise if they differ.
 
         Both run on copies, so the arrays are left as they are.
         """
         from tilepipe.checking import compare_with_sequential
 
-        arguments, request = self._accept_on_host(args), self._request
+        arguments, request = self._accept_on_host(args, named), self._request
         compare_with_sequential(request.module, arguments, request.written, self._simulate)
 
     def _simulate(self, arguments: Mapping[str, Argument], source: str | None = None) -> None:
         from tilepipe.runtime.arrays import Array
         from tilepipe.sim.gpu import simulate
+        from tilepipe.sim.ir.interpreter import check_indices
 
         program = (self._variant_for(arguments) if source is None else self._variant).program
         values = {k: v.as_numpy() if isinstance(v, Array) else v for k, v in arguments.items()}
+        check_indices(self._request.module, list(values.values()))
         text = program.source if source is None else source
         simulate(self.backend, text, values, self._request.written)
 
@@ -119,13 +121,13 @@ class CompiledKernel:
             return self._variant
         return self._request.variant_for(arguments)
 
-    def _accept(self, args: Sequence[Any]) -> dict[str, Argument]:
+    def _accept(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Argument]:
         from tilepipe.runtime.arguments import accept
 
-        return accept(self._request.types, self._request.written, args)
+        return accept(self._request.types, self._request.written, args, named)
 
-    def _accept_on_host(self, args: Sequence[Any]) -> dict[str, Argument]:
-        arguments = self._accept(args)
+    def _accept_on_host(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Argument]:
+        arguments = self._accept(args, named)
         for name, argument in arguments.items():
             if (device := getattr(argument, "device", "cpu")) != "cpu":
                 raise Error(f"`{name}` is on a {device} device; simulation needs it on the CPU")

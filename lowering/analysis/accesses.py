@@ -16,7 +16,16 @@ from tilepipe.lowering.analysis.body import LoopBody
 from tilepipe.lowering.analysis.effects import Touch, is_buffer, touches_of
 from tilepipe.lowering.analysis.overlap import Footprint
 from tilepipe.lowering.analysis.spans import Span, SpanAnalysis, add, apply_map
-from tilepipe.lowering.analysis.views import Root, is_transparent, locate, roots_of, whole
+from tilepipe.lowering.analysis.views import (
+    Root,
+    base_of,
+    freed_by,
+    is_transparent,
+    locate,
+    roots_of,
+    unwrap,
+    whole,
+)
 from tilepipe.lowering.limits import MAX_COMPARISONS
 
 
@@ -29,6 +38,10 @@ class Access:
     overwrites: bool = False
     """It always runs, and then no earlier write to its footprint can be read any more."""
     in_order: bool = False
+    in_flight: bool = False
+    """An earlier component started it, and it may still be running in this one."""
+    outer_view: tuple[SSAValue, Footprint] | None = None
+    """The view from before the loop that it goes through, and its footprint there."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,9 @@ class Accesses:
         in_flight: list[tuple[Root, Access]] = []
         for index, block in enumerate(body.blocks):
             inherited = in_flight if block.resumes is not None else []
-            in_flight = [(root, replace(a, component=index)) for root, a in inherited]
+            in_flight = [
+                (root, replace(a, component=index, in_flight=True)) for root, a in inherited
+            ]
             found += in_flight
             for root, access in collector.accesses(index, block):
                 found.append((root, access))
@@ -66,7 +81,17 @@ class Accesses:
         for root, access in found:
             for target in reachable if root is None else [root]:
                 by_root[target].append(access)
-        return Accesses(dict(by_root), private, fresh)
+        return Accesses(
+            {root: _sharpened(found) for root, found in by_root.items()}, private, fresh
+        )
+
+
+def _sharpened(accesses: list[Access]) -> list[Access]:
+    """Accesses that all go through one view can be compared there, whatever it is a view of."""
+    views = [access.outer_view for access in accesses if access.outer_view is not None]
+    if len(views) < len(accesses) or len({view for view, _ in views}) > 1:
+        return accesses
+    return [replace(access, footprint=footprint) for access, (_, footprint) in zip(accesses, views)]
 
 
 def describe_root(root: Root) -> str:
@@ -78,8 +103,8 @@ def describe_root(root: Root) -> str:
 def check_size(body: LoopBody, comparisons: int) -> None:
     if comparisons > MAX_COMPARISONS:
         raise ScheduleError(
-            f"this loop has over {MAX_COMPARISONS:,} pairs of accesses that may overlap, which is "
-            "the limit; split the loop, or declare what its unknown ops touch",
+            f"this loop has over {MAX_COMPARISONS:,} pairs of accesses or values to order, which "
+            "is the limit; split it, group its components, or declare what unknown ops touch",
             place_of(body.loop),
         )
 
@@ -96,10 +121,8 @@ def _lost_track_of(op: Operation) -> list[SSAValue]:
     buffers = list(filter(is_buffer, op.operands))
     if not buffers or is_transparent(op):
         return []
-    if (
-        (op.regions
-        and not op.name.startswith(("linalg.", "pipe.")))
-        or any(map(is_buffer, op.results))
+    if (op.regions and not op.name.startswith(("linalg.", "pipe."))) or any(
+        map(is_buffer, op.results)
     ):
         return buffers
     touched = [touch.buffer for touch in touches_of(op)]
@@ -133,15 +156,31 @@ class _Collector:
                         place_of(user),
                     )
 
+    def _refuse_hidden_frees(self, op: Operation) -> None:
+        """A ring is freed once, after the loop, so each free of a slot has to be movable."""
+        for value in freed_by(op):
+            if isinstance(op, memref.DeallocOp) and base_of(value) in self._private:
+                continue
+            roots = set(roots_of(value, self._private))
+            for root in self._private & (roots | self.escaped if None in roots else roots):
+                raise ScheduleError(
+                    f"{describe_root(root)} is allocated in a pipelined loop and may be freed "
+                    "here; free it with a memref.dealloc of its own in the loop",
+                    place_of(op),
+                )
+
     def accesses(self, index: int, block: pipe.BlockOp) -> Iterator[tuple[Root, Access]]:
         for op in block.body.walk():
             if isinstance(op, memref.StoreOp):
                 self.refuse_escapes([op.value], op)
+            self._refuse_hidden_frees(op)
             for touch in touches_of(op):
                 if touch.buffer is None:
                     yield None, Access(index, op, touch.writes, ())
                     continue
                 indices = indices_of(touch, self._spans)
+                outer = unwrap(touch.buffer, indices, self._spans, lambda v: not self.is_inside(v))
+                outer_view = None if self.is_inside(outer[0]) else outer
                 for root, footprint in locate(touch.buffer, indices, self._spans, self._private):
                     # A span with several values may stand for just one of them in a given trip.
                     exact = bool(footprint) and all(
@@ -153,7 +192,16 @@ class _Collector:
                     overwrites = touch.overwrites and certain
                     yield (
                         root,
-                        Access(index, op, touch.writes, footprint, overwrites, touch.in_order),
+                        Access(
+                            index,
+                            op,
+                            touch.writes,
+                            footprint,
+                            overwrites,
+                            touch.in_order,
+                            False,
+                            outer_view,
+                        ),
                     )
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from xdsl.dialects import memref, scf
-from xdsl.dialects.builtin import TensorType, VectorType
+from xdsl.dialects.builtin import IntegerAttr, TensorType, UnitAttr, VectorType
 from xdsl.ir import Operation, OpResult, SSAValue
 from xdsl.traits import ConstantLike
 
@@ -21,6 +21,7 @@ from tilepipe.dialects.locations import describe_op, op_name, place_of
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.dataflow import evaluate
 from tilepipe.lowering.analysis.effects import is_pure
+from tilepipe.lowering.analysis.views import base_of
 
 LOCAL_ALLOCATIONS = (memref.AllocOp, memref.AllocaOp)
 
@@ -29,7 +30,7 @@ def is_loose(op: Operation) -> bool:
     if isinstance(op, (*LOCAL_ALLOCATIONS, scf.YieldOp)):
         return True
     if isinstance(op, memref.DeallocOp):
-        owner = op.memref.owner
+        owner = base_of(op.memref).owner
         return isinstance(owner, LOCAL_ALLOCATIONS) and owner.parent is op.parent
     if not is_pure(op):
         return False
@@ -95,6 +96,13 @@ class LoopBody:
     @property
     def yielded(self) -> Sequence[SSAValue]:
         return cast(Operation, self.loop.body.block.last_op).operands
+
+    @property
+    def is_unsafe(self) -> bool:
+        flag = self.loop.attributes.get(pipe.UNSAFE)
+        return isinstance(flag, UnitAttr) or (
+            isinstance(flag, IntegerAttr) and bool(flag.value.data)
+        )
 
     def describe(self, index: int) -> str:
         return describe_component(index, self.blocks[index])

@@ -48,11 +48,13 @@ def _value_edges(body: LoopBody) -> Iterator[Edge]:
         value: index for index, block in enumerate(body.blocks) for value in block.results
     }
     next_value = dict(zip(body.carried, body.yielded))
+    pairs = 0
     for target, captures in enumerate(body.captures):
         # Breadth first, so that each value is met at its shortest distance.
         values, distance = body.travelling_inputs(captures), 0
         seen = set(values)
         while values:
+            check_size(body, pairs := pairs + len(values))
             carried: list[SSAValue] = []
             for value in values:
                 if value in next_value:

@@ -122,6 +122,7 @@ _TOUCH_NOTHING = {
     *ALLOCATIONS,
     *("arith.remui", "arith.extsi", "affine.min", "affine.for", "affine.parallel"),
     *("vector.bitcast", "vector.create_mask", "vector.reduction", "linalg.index"),
+    *("gpu.thread_id", "gpu.block_id", "gpu.block_dim", "gpu.grid_dim", "gpu.lane_id"),
     *("scf.execute_region", "pipe.commit", "pipe.wait", "pipe.sync"),
 }
 _ORDERING = {*ALLOCATIONS, "pipe.commit", "pipe.wait", "pipe.sync"}

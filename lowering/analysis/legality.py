@@ -51,4 +51,6 @@ def explain_edge(body: LoopBody, edge: Edge) -> str:
                 f"{text}\n({describe_op(access.op)} does not say what it touches, so it counts as "
                 "touching everything; see declare_effects)"
             )
+    if not all(a.footprint and all(a.footprint) for a in edge.accesses):
+        return f"{text}\n(an index or view here could not be analysed, so it counts as any element)"
     return text

@@ -47,7 +47,7 @@ class LoopPlan:
         queues = _read_queues(body)
         accesses = Accesses.of(body)
         edges = dependences(body, accesses)
-        if pipe.UNSAFE in loop.attributes:
+        if body.is_unsafe:
             edges = [
                 edge
                 for edge in edges

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
-from xdsl.dialects import scf
-from xdsl.dialects.builtin import IndexType, IntegerType
+from xdsl.dialects import arith, scf
+from xdsl.dialects.builtin import IntegerType
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.ir.affine import (
     AffineBinaryOpExpr,
@@ -57,6 +57,10 @@ class Span:
     def constant(self) -> int | None:
         return self.low if self == Span.point(self.low) else None
 
+    @property
+    def is_natural(self) -> bool:
+        return not self.symbols and min(self.low, self.slope) >= 0
+
     def without_modulus(self) -> Span:
         return Span(1 - self.modulus, self.modulus - 1, 1) if self.modulus else self
 
@@ -95,12 +99,23 @@ def _remainder(a: Span | None, b: Span | None, *, unsigned: bool = False) -> Spa
         return None
     if a is None or a.modulus:
         return Span.below(modulus) if unsigned else Span(modulus=modulus).without_modulus()
-    may_be_negative = bool(a.symbols) or min(a.low, a.slope) < 0
-    if unsigned and may_be_negative and modulus & (modulus - 1):
+    if unsigned and not a.is_natural and modulus & (modulus - 1):
         return Span.below(modulus)
-    if a.constant is not None and not may_be_negative:
+    if a.constant is not None and a.is_natural:
         return Span.point(a.low % modulus)
     return replace(a, modulus=modulus)
+
+
+def _quotient(a: Span | None, b: Span | None, *, rounds_down: bool) -> Span | None:
+    if a is None or b is None or a.modulus or not (divisor := b.constant) or divisor < 0:
+        return None
+    varying = (a.slope, a.stride, *(factor for _, factor in a.symbols))
+    if any(term % divisor for term in varying) or not (rounds_down or a.is_natural):
+        return None
+    symbols = frozenset((symbol, factor // divisor) for symbol, factor in a.symbols)
+    return Span(
+        a.low // divisor, a.high // divisor, a.stride // divisor, a.slope // divisor, symbols
+    )
 
 
 def apply_map(affine_map: AffineMap, operands: Sequence[Span | None]) -> list[Span | None]:
@@ -118,9 +133,17 @@ def apply_map(affine_map: AffineMap, operands: Sequence[Span | None]) -> list[Sp
                 return multiply(visit(expression.lhs), visit(expression.rhs))
             case AffineBinaryOpExpr(kind=AffineBinaryOpKind.Mod):
                 return _remainder(visit(expression.lhs), visit(expression.rhs))
+            case AffineBinaryOpExpr(kind=AffineBinaryOpKind.FloorDiv):
+                return _quotient(visit(expression.lhs), visit(expression.rhs), rounds_down=True)
         return None
 
     return [visit(result) for result in affine_map.results]
+
+
+def largest(bounds: Iterable[Span | None]) -> int | None:
+    """The tightest constant that one of these upper bounds gives."""
+    fixed = (b.high for b in bounds if b is not None and not (b.slope or b.symbols or b.modulus))
+    return min(fixed, default=None)
 
 
 def trip_count(loop: scf.ForOp) -> int | None:
@@ -145,9 +168,22 @@ class SpanAnalysis:
     def __call__(self, value: SSAValue) -> Span | None:
         return evaluate(value, self._known, self._inputs, self._compute)
 
+    def upper_bounds(self, value: SSAValue) -> list[Span]:
+        """Spans that `value` does not exceed: its own, and for a minimum those of its terms."""
+        op: Any = value.owner
+        bounds = [self(value)]
+        if isinstance(op, Operation) and op.name in ("arith.minsi", "affine.min"):
+            terms = [self(operand) for operand in op.operands]
+            bounds += (
+                terms if op.name == "arith.minsi" else apply_map(cast(Any, op).map.data, terms)
+            )
+        return [bound for bound in bounds if bound is not None and not bound.modulus]
+
     def _inputs(self, value: SSAValue) -> Sequence[SSAValue]:
         if isinstance(value, BlockArgument):
             owner = value.block.parent_op()
+            if owner is self._loop and value.index:
+                return [self._loop.iter_args[value.index - 1]]
             is_counter = isinstance(owner, scf.ForOp) and value.index == 0
             return owner.operands[:3] if is_counter and owner else ()
         assert isinstance(value, OpResult)
@@ -163,15 +199,47 @@ class SpanAnalysis:
         else:
             assert isinstance(value, OpResult)
             span = self._arithmetic(value.op, operands)
-            if span is not None and _may_wrap(value, span):
-                span = None
-            inside = inside and not (is_pure(value.op) and all(map(_is_invariant, operands)))
+            inside = inside and not (
+                self._has_no_hidden_input(value.op) and all(map(_is_invariant, operands))
+            )
+        if span is not None and self._may_wrap(value, span):
+            span = None
         return span if span is not None or inside else Span(symbols=frozenset({(value, 1)}))
+
+    def _has_no_hidden_input(self, op: Operation) -> bool:
+        # `linalg.index` is pure, yet depends on where the op around it has got to.
+        parent = op.parent_op()
+        plain = parent is not None and parent.name.startswith(("scf.", "pipe.", "affine.for"))
+        return is_pure(op) and (plain or bool(op.operands))
+
+    def _may_wrap(self, value: SSAValue, span: Span) -> bool:
+        if constant_of(value) is not None or value is self._loop.body.block.args[0]:
+            return False
+        if not isinstance(type_ := value.type, IntegerType) or type_.bitwidth >= 32:
+            terms = (span.low, span.high, span.slope, *(factor for _, factor in span.symbols))
+            return max(map(abs, terms)) >= _NO_WRAP
+        trips = trip_count(self._loop)
+        if span.symbols or (span.slope and trips is None):
+            return True
+        reach, half = span.slope * max((trips or 0) - 1, 0), 1 << (type_.bitwidth - 1)
+        return span.low + min(reach, 0) < -half or span.high + max(reach, 0) >= half
+
+    def _increment(self, carried: BlockArgument) -> int | None:
+        """The constant that each trip adds to a carried value, if that is all that it does."""
+        terminator = carried.block.last_op
+        assert terminator is not None
+        op = terminator.operands[carried.index - 1].owner
+        if isinstance(op, arith.AddiOp) and carried in op.operands:
+            return constant_of(op.rhs if op.lhs is carried else op.lhs)
+        return None
 
     def _counter(self, value: BlockArgument, bounds: list[Span | None]) -> Span | None:
         owner: Any = value.block.parent_op()
         if owner is self._loop and value.index == 0:
             return add(bounds[0], Span(slope=self._step or 1))
+        if owner is self._loop:
+            increment = self._increment(value) if self._step else None
+            return None if increment is None else add(bounds[0], Span(slope=increment))
         if owner.name == "affine.for" and value.index == 0:
             maps = (owner.lowerBoundMap.data, owner.upperBoundMap.data)
             if any(m.num_dims + m.num_symbols or len(m.results) != 1 for m in maps):
@@ -180,11 +248,12 @@ class SpanAnalysis:
         if not bounds:
             return None
         lower, upper, step = bounds
-        length = add(upper, multiply(lower, Span.point(-1)))
-        if length is None or length.slope or length.symbols or length.modulus:
+        uppers = self.upper_bounds(owner.ub) if isinstance(owner, scf.ForOp) else [upper]
+        length = largest(add(bound, multiply(lower, Span.point(-1))) for bound in uppers)
+        if length is None:
             return None
         stride = max(1, step.constant or 1) if step is not None else 1
-        return add(lower, multiply(Span.below(-(-length.high // stride)), Span.point(stride)))
+        return add(lower, multiply(Span.below(-(-length // stride)), Span.point(stride)))
 
     def _arithmetic(self, op: Any, operands: list[Span | None]) -> Span | None:
         match op.name:
@@ -203,6 +272,10 @@ class SpanAnalysis:
                 return _remainder(operands[0], operands[1], unsigned=op.name == "arith.remui")
             case "arith.index_cast" | "arith.extsi" | "pipe.block":
                 return operands[0]
+            case "arith.extui" if operands[0] is not None and operands[0].is_natural:
+                return operands[0]
+            case "arith.floordivsi" | "arith.divsi" | "arith.divui":
+                return _quotient(operands[0], operands[1], rounds_down="floor" in op.name)
             case "affine.apply":
                 return apply_map(op.map.data, operands)[0]
             case "pipe.trip" if self._step and op.counter.owner is self._loop.body.block:
@@ -212,13 +285,3 @@ class SpanAnalysis:
 
 def _is_invariant(span: Span | None) -> bool:
     return span is not None and span.slope == 0 and span.low == span.high
-
-
-def _may_wrap(value: OpResult, span: Span) -> bool:
-    op: Operation = value.op
-    if op.name == "arith.constant":
-        return False
-    type_ = value.type
-    wide = isinstance(type_, IndexType) or (isinstance(type_, IntegerType) and type_.bitwidth >= 32)
-    terms = (span.low, span.high, span.slope, *(factor for _, factor in span.symbols))
-    return not wide or max(map(abs, terms)) >= _NO_WRAP

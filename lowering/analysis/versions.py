@@ -37,7 +37,7 @@ class Lifetimes:
         self._accesses = accesses
         self._entire = entire
         self._schedule = schedule
-        self.is_asynchronous = any(access.component in asynchronous for access in accesses)
+        self.is_asynchronous = any(a.component in asynchronous or a.in_flight for a in accesses)
 
     def _time(self, access: Access) -> Time:
         return self._schedule.stages[access.component], self._schedule.orders[access.component]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 from xdsl.dialects import func, memref
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, NoneAttr
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
+from xdsl.traits import MemoryEffect, MemoryEffectKind, SymbolTable
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.lowering.analysis.effects import ALLOCATIONS, is_buffer
 from tilepipe.lowering.analysis.overlap import Footprint
-from tilepipe.lowering.analysis.spans import Span, SpanAnalysis, add, multiply
+from tilepipe.lowering.analysis.spans import Span, SpanAnalysis, add, largest, multiply
 
 Root = SSAValue | str | None
 """An argument, an allocation, a ring's slot or a global's name. None could be any of them."""
@@ -25,11 +26,11 @@ VIEWS = (*_SAME_INDICES, *_SAME_ELEMENTS, *_SAME_BUFFER, "memref.subview", "tile
 _YIELDING = ("scf.if", "scf.index_switch", "scf.execute_region", "pipe.block")
 
 
-def locate(
-    view: SSAValue, indices: Footprint, spans: SpanAnalysis, stop_at: Iterable[SSAValue]
-) -> list[tuple[Root, Footprint]]:
-    """The roots that `view[indices]` may lie in, each with the footprint there."""
-    while view not in stop_at and isinstance(view, OpResult):
+def unwrap(
+    view: SSAValue, indices: Footprint, spans: SpanAnalysis, stop: Callable[[SSAValue], bool]
+) -> tuple[SSAValue, Footprint]:
+    """`view[indices]` as an access to what it is a view of, until `stop` or as far as that goes."""
+    while not stop(view) and isinstance(view, OpResult):
         op = view.op
         if op.name in _SAME_INDICES:
             pass
@@ -44,12 +45,20 @@ def locate(
         else:
             break
         view = op.operands[0]
+    return view, () if _overlaps_itself(view) else indices
+
+
+def locate(
+    view: SSAValue, indices: Footprint, spans: SpanAnalysis, stop_at: Container[SSAValue]
+) -> list[tuple[Root, Footprint]]:
+    """The roots that `view[indices]` may lie in, each with the footprint there."""
+    view, indices = unwrap(view, indices, spans, stop_at.__contains__)
     roots = list(roots_of(view, stop_at))
     exact = roots == [view] or (isinstance(view, OpResult) and view.op.name == "memref.get_global")
-    return [(root, indices if exact and not _overlaps_itself(view) else ()) for root in roots]
+    return [(root, indices if exact else ()) for root in roots]
 
 
-def roots_of(view: SSAValue, stop_at: Iterable[SSAValue]) -> Iterator[Root]:
+def roots_of(view: SSAValue, stop_at: Container[SSAValue]) -> Iterator[Root]:
     seen, pending = {view}, [view]
     while pending:
         value = pending.pop()
@@ -63,6 +72,13 @@ def roots_of(view: SSAValue, stop_at: Iterable[SSAValue]) -> Iterator[Root]:
         else:
             pending += [source for source in sources if source not in seen]
             seen.update(sources)
+
+
+def base_of(view: SSAValue) -> SSAValue:
+    """What `view` is certainly a view of."""
+    while isinstance(view, OpResult) and view.op.name in VIEWS:
+        view = view.op.operands[0]
+    return view
 
 
 def is_transparent(op: Operation) -> bool:
@@ -134,8 +150,8 @@ def _through_subview(op: memref.SubviewOp, indices: Footprint, spans: SpanAnalys
     for axis, (offset, size, stride) in enumerate(zip(*subview_entries(op))):
         index = inner.get(axis)
         if index is None or size == 1:
-            bound = span(size)
-            index = Span.below(bound.low) if bound and bound.constant is not None else None
+            bound = size if isinstance(size, int) else largest(spans.upper_bounds(size))
+            index = None if bound is None else Span.below(bound)
         result.append(add(span(offset), multiply(index, span(stride))))
     return tuple(result)
 
@@ -154,3 +170,27 @@ def _overlaps_itself(buffer: SSAValue) -> bool:
             return True
         reach += stride * (max(size, 2) - 1)
     return False
+
+
+def freed_by(op: Operation, callers: tuple[Operation, ...] = ()) -> list[SSAValue]:
+    """The operands that `op` may free, as far as its effects or its callee's body show."""
+    if isinstance(op, memref.DeallocOp):
+        return [op.memref]
+    if not isinstance(op, func.CallOp):
+        effects = (
+            e
+            for trait in op.get_traits_of_type(MemoryEffect)
+            if not op.regions
+            for e in trait.get_effects(op) or ()
+        )
+        return [
+            e.value
+            for e in effects
+            if e.kind == MemoryEffectKind.FREE and isinstance(e.value, SSAValue)
+        ]
+    callee = SymbolTable.lookup_symbol(op, op.callee) if any(map(is_buffer, op.operands)) else None
+    if not isinstance(callee, func.FuncOp) or not callee.body.blocks or callee in callers:
+        return []
+    freed = (value for inner in callee.body.walk() for value in freed_by(inner, (*callers, callee)))
+    roots = {root for value in freed for root in roots_of(value, ())}
+    return [given for given, parameter in zip(op.operands, callee.args) if parameter in roots]

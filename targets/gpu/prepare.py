@@ -41,6 +41,8 @@ def chip_of(root: Operation) -> TargetAttr:
 
 
 def prepare(module: ModuleOp) -> None:
+    if next(ops_of(module, tile.StoreOp), None) is None:
+        raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
     _check_tiles(module)
     apply_pattern(FuseAddIntoProduct(), module)
     dce(module)

@@ -27,7 +27,6 @@ INFIX = {
     "arith.addf": "+",
     "arith.subf": "-",
     "arith.mulf": "*",
-    "arith.divf": "/",
 }
 _EXTREMES = {"arith.minsi": "min", "arith.maxsi": "max"}
 
@@ -48,6 +47,9 @@ class ScalarWriter(ABC):
     @abstractmethod
     def extreme(self, which: str, a: Expr, b: Expr) -> Expr:
         """`min` or `max` of two integers."""
+
+    def literal(self, value: float) -> Expr:
+        return number(value)
 
     def fresh_copy(self, variable: Expr) -> Expr:
         """The start of a carried value that may only ever take another one's value."""
@@ -99,7 +101,7 @@ class ScalarWriter(ABC):
     def arith_constant(self, op: arith.ConstantOp) -> None:
         if not isinstance(op.value, IntegerAttr | FloatAttr):
             raise Error("this back end emits only scalar constants", place_of(op))
-        self.exprs[op.result] = number(op.value.value.data)
+        self.exprs[op.result] = self.literal(op.value.value.data)
 
     def arith_cmpi(self, op: arith.CmpiOp) -> None:
         if arith.CMPI_COMPARISON_OPERATIONS[op.predicate.value.data] != "slt":

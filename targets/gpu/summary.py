@@ -12,7 +12,6 @@ from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
-from tilepipe.lowering.analysis.body import main_op
 from tilepipe.lowering.rewriting import is_pipelined
 
 
@@ -65,7 +64,7 @@ def _loop(loop: scf.ForOp, indent: str) -> Iterator[str]:
     for block in blocks:
         name = f' "{block.label.data}"' if block.label else ""
         head = f"{indent}  stage {block.number('stage')} order {block.number('order')}{name}  "
-        lines = list(_children(block, "")) or [f"{main_op(block).name} at {where(block)}"]
+        lines = list(_children(block, "")) or [f"arithmetic at {where(block)}"]
         if text := _note_of(block):
             lines.append(text.removeprefix(": "))
         yield head + lines[0]

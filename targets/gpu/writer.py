@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ from tilepipe.targets.gpu.scalars import ScalarWriter
 from tilepipe.targets.gpu.text import Expr, Lines, Names, call, chain, infix, number
 
 TRITON_TYPES = {"f16": "fp16", "bf16": "bf16", "f32": "fp32"}
+
+_SMALLEST_NORMAL = 2.0**-126
 
 # Names that the emitted file uses, or that Triton's launcher takes for its own.
 _RESERVED = (
@@ -149,6 +152,13 @@ class KernelWriter(ScalarWriter):
     def extreme(self, which: str, a: Expr, b: Expr) -> Expr:
         return call(f"{self.language}.{which}imum", a, b)
 
+    def literal(self, value: float) -> Expr:
+        # Triton reads -0.0 as 0.0, and takes a subnormal for a float64.
+        if isinstance(value, float) and abs(value) < _SMALLEST_NORMAL and str(value) != "0.0":
+            (bits,) = struct.unpack("i", struct.pack("f", value))
+            return call(f"{self.language}.cast", bits, f"{self.language}.float32", "bitcast=True")
+        return number(value)
+
     def fresh_copy(self, variable: Expr) -> Expr:
         # Triton tries a loop's body once and carries only what changed. Were `a` and `b` to start
         # as one value, `a, b = b, new` would seem to leave `a` alone, and it would never change.
@@ -196,7 +206,7 @@ class KernelWriter(ScalarWriter):
         return chain("+", [self.pointer(array), *parts]), bounds
 
     def fill(self, fill: FloatAttr | None) -> str:
-        return f"other={number(0.0 if fill is None else fill.value.data)}"
+        return f"other={self.literal(0.0 if fill is None else fill.value.data)}"
 
     def func_return(self, op: func.ReturnOp) -> None:
         pass
@@ -229,6 +239,10 @@ class KernelWriter(ScalarWriter):
     def write_infix(self, op: Operation, symbol: str) -> None:
         a, b = self._elementwise_operands(op)
         self.define(op.results[0], infix(a, symbol, b))
+
+    def arith_divf(self, op: Operation) -> None:
+        # `/` would compile to an approximation.
+        self.define_call(op.results[0], f"{self.language}.div_rn", self._elementwise_operands(op))
 
     def _write_extreme(self, op: Operation, which: str) -> None:
         arguments = [*self._elementwise_operands(op), "propagate_nan=tl.PropagateNan.ALL"]

@@ -6,11 +6,11 @@ own pipeliner where that is safe; any other is expanded here, with its tiles in 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
-from xdsl.ir import SSAValue
+from xdsl.ir import SSAValue, Use
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import dissolve
@@ -32,6 +32,7 @@ from tilepipe.targets.tl.writer import HANDED_OVER, TlWriter
 def lower(module: ModuleOp, default_depth: int) -> Program:
     num_warps = choose_warps(module)
     _check_scopes(module)
+    _check_transposes(module)
     revisited = hazards.revisited_arrays(module)
     loops = pipelined_loops(module)
     handed_over = [loop for loop in loops if _triton_can_pipeline(loop, revisited)]
@@ -64,6 +65,35 @@ def _check_scopes(module: ModuleOp) -> None:
                 "or leave out the scope",
                 place_of(load),
             )
+
+
+def _check_transposes(module: ModuleOp) -> None:
+    """Triton 3.9 searches for ever for a layout that equals its own transpose."""
+    for transpose in ops_of(module, tile.TransposeOp):
+        seen, pending = set[SSAValue](), list[SSAValue](transpose.results)
+        while pending:
+            for use in pending.pop().uses:
+                reached = set(_same_layout(use)) - seen
+                seen |= reached
+                pending += reached
+        if transpose.source in seen:
+            raise Error(
+                "Triton cannot compile a loop that carries a tile into its own transpose; "
+                'transpose it outside the loop, or use backend="gluon"',
+                place_of(transpose),
+            )
+
+
+def _same_layout(use: Use) -> Sequence[SSAValue]:
+    """The values to which Triton passes on the layout of a tile that is used here."""
+    user, parent = use.operation, use.operation.parent_op()
+    if isinstance(user, scf.ForOp):
+        return [user.body.block.args[use.index - 2]]
+    if isinstance(user, scf.YieldOp) and isinstance(parent, scf.ForOp):
+        return [parent.body.block.args[use.index + 1], parent.results[use.index]]
+    if isinstance(user, pipe.YieldOp) and parent is not None:
+        return [parent.results[use.index]]
+    return () if isinstance(user, tile.DotOp | tile.TransposeOp) else user.results
 
 
 def _triton_can_pipeline(loop: scf.ForOp, revisited: Collection[SSAValue]) -> bool:

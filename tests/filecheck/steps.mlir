@@ -25,7 +25,7 @@ func.func @main(%A: memref<4xf32>, %C: memref<4xf32>, %n: index) {
 // RING-NEXT:   pipe.block stage 0 order 0 {
 // RING:        pipe.block stage 2 order 1 {
 
-// MERGED:      scf.for %i = %c0{{.*}} to %n
+// MERGED:      scf.for %i = %c0{{.*}} to %trips
 // MERGED:        scf.if %exists
 // MERGED:        "memref.copy"(%{{.*}}, %C)
 // MERGED-NEXT: }

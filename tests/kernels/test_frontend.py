@@ -9,6 +9,7 @@ import pytest
 
 import tilepipe as tp
 from tests.support import A100, integers, matrices
+from tilepipe.dialects import parse
 from tilepipe.dialects.locations import place_of
 
 TEMPLATE = """\
@@ -39,7 +40,8 @@ def compile_(kernel, **options):
         ("try:\n    pass\nfinally:\n    pass", "try:", "`try` is not supported"),
         ("for k in range(n):\n    break", "break", "exact bounds"),
         ("for k in (1, 2):\n    pass", "(1, 2)", "call to range"),
-        ("y = [k for k in range(3)]", "[k for k in range(3)]", "ListComp"),
+        ("y = [x for k in range(3)]", "[x for k in range(3)]", "ListComp"),
+        ("y = a.shape[2]", "a.shape[2]", "check the array's rank"),
         ("y = lambda: 1", "lambda: 1", "Lambda"),
         ("print(x)", "print(x)", "cannot run inside a kernel"),
         ("y = np.exp(x)", "np.exp(x)", "cannot run inside a kernel"),
@@ -109,6 +111,46 @@ def test_later_errors_name_the_line_too(tmp_path, body, kind, words):
         compile_(define(tmp_path, body))
 
 
+def test_a_kernel_that_writes_nothing(tmp_path):
+    with pytest.raises(tp.Error, match=r"user.py:5: this kernel writes nothing"):
+        compile_(define(tmp_path, "if size > 32:\n    tp.store(out, (0, 0), x)"))
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("x * np.float32(1000)", 100_000),
+        ("x * 1000.0", np.inf),
+        ("x / np.sqrt(np.float32(3))", np.float32(100) / np.sqrt(np.float32(3))),
+        ("x * (2 if [size // 32, 0] == list((1, 0)) else 1)", 200),
+        ("x + sum([k * size for k in range(3)]) + len(f'{size}')", 198),
+    ],
+)
+def test_constants_mean_what_they_do_in_python(tmp_path, expression, value):
+    a, out = np.full((32, 32), 100, np.float16), np.empty((32, 32), np.float32)
+    kernel = define(tmp_path, f"tp.store(out, (0, 0), {expression})")
+    kernel.compile(a, out, 0, target=A100).simulate(a, n=0, out=out)
+    assert (out == value).all()
+
+
+@pytest.mark.parametrize(
+    ("offset", "words"), [("k * 1103515245", "2,207,030,490"), ("1 // k", "undefined")]
+)
+def test_integer_overflow_and_division_by_zero_are_found_at_their_line(tmp_path, offset, words):
+    k = compile_(
+        define(tmp_path, f"for k in range(n):\n    tp.store(out, (({offset}) % 1000, 0), x)")
+    )
+    with pytest.raises(tp.Error, match=f"user.py:8: .*{words}"):
+        k.simulate(integers((32, 32)), integers((32, 32)), 3)
+
+
+def test_a_loop_that_would_hang_tritons_compiler_is_refused(tmp_path):
+    kernel = define(tmp_path, "for k in range(n):\n    tp.store(out, (0, 0), x)\n    x = x.T + 1")
+    with pytest.raises(tp.Error, match=r"user.py:9: .*its own transpose"):
+        compile_(kernel, backend="triton")
+    compile_(kernel).check(integers((32, 32)), integers((32, 32)), 3)
+
+
 def test_every_op_keeps_its_source_line():
     from examples.matmul import matmul
 
@@ -136,6 +178,7 @@ def test_a_kernel_from_a_notebook_cell():
 
 
 def test_a_kernel_without_source_says_so():
+    parse("// Parsed text must not pass for the source of code that exec ran.\n" * 9)
     with pytest.raises(tp.Error, match="define it in a file or a notebook cell"):
         exec(TEMPLATE.format(""), {})
 

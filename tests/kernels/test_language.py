@@ -245,3 +245,25 @@ def test_values_that_start_equal_are_both_carried_in_the_compiled_loop(path):
     assert_array_equal(out, x[3])
     outputs, _ = toolchain._run_stages(k._variant.program)
     assert re.search(r"scf.for .* -> \(tensor<[^>]*>, tensor<", outputs["ttgir"])
+
+
+@tp.kernel
+def divisions(out, a, b):
+    tp.store(out, (0, 0), tp.full(16, a // b, tp.float32))
+    tp.store(out, (1, 0), tp.full(16, tp.cdiv(a, b), tp.float32))
+    tp.store(out, (2, 0), tp.full(16, tp.cdiv(max(a, 0), 2**30), tp.float32))
+    tiny = 1e-40
+    for _ in range(2):
+        tiny = tiny * 2
+    tp.store(out, (3, 0), tp.full(16, tiny, tp.float32))
+    tp.store(out, (4, 0), tp.load(out, (9, 0), 16, fill=-0.0) + tp.full(16, -0.0, tp.float32))
+
+
+def test_divisions_near_the_limit_and_awkward_floats(path):
+    out = np.empty((5, 16), np.float32)
+    k = simulate(divisions, path, out, 7, 2)
+    for a, b in itertools.product((0, 7, -7, 6, 2_000_000_000), (2, -2, 1_900_000_000)):
+        k.simulate(out, a, b)
+        assert_array_equal(out[:3, 0], np.float32([a // b, -(-a // b), -(-max(a, 0) // 2**30)]))
+    assert out[3, 0] == np.float32(1e-40) * 4
+    assert np.signbit(out[4]).all()

@@ -389,3 +389,98 @@ def test_a_temporary_is_still_seen_behind_an_op_that_hides_it(alias):
     stages = [0, 1, 0] if "while" in alias else [1, 0]
     with pytest.raises(tp.ScheduleError, match="read after write on `t`"):
         pipelined(function(body, schedule(stages)))
+
+
+IN_PLACE = "%x = memref.load {0} : {1}\n%y = arith.addf %x, %x : f32\nmemref.store %y, {0} : {1}"
+TILE = "memref<?xf32, strided<[1], offset: ?>>"
+
+
+@pytest.mark.parametrize(
+    ("body", "parts"),
+    [
+        (
+            "%left = arith.subi %n, %i : index %size = arith.minsi %left, %c4 : index\n"
+            f"%v = memref.subview %X[%i] [%size] [1] : $V to {TILE}\n"
+            f"linalg.fill ins(%one : f32) outs(%v : {TILE})\n%x = memref.load %v[%c0] : {TILE}",
+            {"head": "scf.for %i = %c0 to %n step %c4"},
+        ),
+        (
+            IN_PLACE.format("%v[%i]", "$V"),
+            {"before": "%p = arith.cmpi slt, %n, %c4 : index %v = arith.select %p, %X, %C : $V"},
+        ),
+        (
+            "%j = arith.floordivsi %i, %c4 : index\n" + IN_PLACE.format("%X[%j]", "$V"),
+            {"head": "scf.for %i = %c0 to %n step %c4"},
+        ),
+        (
+            IN_PLACE.format("%X[%p]", "$V")
+            + "\n%q = arith.addi %p, %c2 : index scf.yield %q : index",
+            {"head": "%r = scf.for %i = %c0 to %n step %c1 iter_args(%p = %c1) -> index"},
+        ),
+    ],
+    ids=["a tile clipped by min", "a view from before the loop", "a quotient", "a carried index"],
+)
+def test_in_place_updates_that_are_independent(body, parts):
+    assert_same(function(body, schedule([0, 2]), **parts))
+
+
+def test_an_index_that_wraps_in_a_narrow_type_is_not_taken_for_affine():
+    body = "%d = arith.muli %k, %big : i8 %i = arith.index_cast %d : i8 to index\n"
+    before = (
+        "%zero = arith.constant 0 : i8 %by = arith.constant 1 : i8 %nine = arith.constant 9 : i8"
+    )
+    parts = {"head": "scf.for %k = %zero to %nine step %by : i8"}
+    text = function(
+        body + IN_PLACE.format("%X[%i]", "$V"),
+        schedule([0, 2]),
+        before=before + " %big = arith.constant 3 : i8",
+        **parts,
+    )
+    assert_same(text, [0])
+    with pytest.raises(tp.ScheduleError, match="could not be analysed"):
+        pipelined(text.replace("constant 3 : i8", "constant -128 : i8"))
+
+
+def test_a_temporary_freed_through_a_view_is_freed_once():
+    free = "%v = memref.cast %t : $T to memref<?xf32> memref.dealloc %v : memref<?xf32>"
+    assert_same(function(STAGED + free, schedule([0, 0, 1, 1])))
+    free = "%p = arith.cmpi slt, %n, %c4 : index %u = memref.alloc() : $T\n"
+    free += "%v = arith.select %p, %t, %u : $T memref.dealloc %v : $T"
+    with pytest.raises(tp.ScheduleError, match="may be freed here"):
+        pipelined(function(STAGED + free, schedule([0, 0, 1, 1, 1])))
+
+
+def test_inner_copies_in_flight_keep_their_buffer_from_the_next_outer_iteration():
+    body = f"""scf.for %j = %c0 to %c3 step %c1 {{
+    %u = memref.alloc() : $T
+    memref.store %one, %u[%c0] : $T
+    memref.store %one, %C[%j] : $V
+    }} {{{schedule([0, 1], asynchronous=[0])}}}"""
+    assert_same(function(body, schedule([0, 1, 1])))
+
+
+def test_linalg_index_varies_within_an_iteration():
+    body = """linalg.generic {indexing_maps = [affine_map<(d) -> (d)>],
+    iterator_types = ["parallel"]} outs(%u : $T) { ^bb0(%old: f32):
+      %d = linalg.index 0 : index  %at = arith.addi %d, %i : index
+      memref.store %one, %C[%at] : $V
+      linalg.yield %one : f32 }"""
+    assert_same(function("%u = memref.alloc() : $T\n" + body, schedule([1], asynchronous=[1])))
+
+
+def test_an_empty_loop_whose_length_overflows():
+    before = f"%lo = arith.constant {2**63 - 1} : index %m = arith.constant {-(2**63)} : index"
+    before += " %hi = arith.addi %m, %n : index"
+    text = function(
+        "memref.store %one, %C[%c0] : $V",
+        schedule([1]),
+        before=before,
+        head="scf.for %i = %lo to %hi step %c1",
+    )
+    assert execute(pipelined(text), 3)[2][0] == 0
+
+
+def test_an_override_that_is_false_overrides_nothing():
+    notes = schedule([0, 1]) + ", pipe.unsafe_assume_independent = false"
+    with pytest.raises(tp.ScheduleError):
+        pipelined(function(shifted(0, 1), notes))

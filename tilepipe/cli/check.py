@@ -6,18 +6,20 @@ import argparse
 import copy
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from xdsl.context import Context
+from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import IndexType, IntegerType, ModuleOp, ShapedType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from tilepipe.cli.compile import assignments
 from tilepipe.dialects import parse, pipe, verify
+from tilepipe.dialects.builder import constant_of
 from tilepipe.errors import Error, RaceError, suggestion
 from tilepipe.lowering.limits import MAX_STAGE
 from tilepipe.lowering.passes import OutlinePass, SchedulePass, SoftwarePipelinePass
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME=VALUE",
         help="a number, or an array's shape such as 8x64; NAME may be the argument's position. "
-        "Integers that are left open take each value from 0 to twice the depth plus one",
+        "Integers that are left open are swept over short trip counts",
     )
     parser.add_argument("--seed", type=int, default=0, help="for the arrays' contents")
 
@@ -85,7 +87,7 @@ def _check(
     seed: int,
 ) -> str:
     name, passed, skipped = function.sym_name.data, 0, list[Error]()
-    for description, arguments in _inputs(function, given, abs(seed), _sweep_length(module)):
+    for description, arguments in _inputs(function, given, abs(seed), _sweep(module)):
         outcomes = []
         try:
             for version in filter(None, (module, pipelined)):
@@ -124,26 +126,31 @@ def _check(
     return summary
 
 
-def _sweep_length(module: ModuleOp) -> int:
-    """Enough for trip counts from 0 to twice the depth plus one."""
+def _sweep(module: ModuleOp) -> list[int]:
+    """Bounds that give each loop the trip counts from 0 to twice its depth plus one."""
     staged = module.clone()
     for step in (OutlinePass(), SchedulePass()):
         step.apply(Context(), staged)
-    # Where the loops are already expanded, their waits and rings still show the depth.
-    depths = [3]
+    # Where loops are already expanded, their waits, rings and divisions still show both.
+    depths, ranges = [3], {(0, 1)}
     for op in staged.walk():
-        if isinstance(op, pipe.BlockOp | pipe.WaitOp):
-            depths.append(
-                1
-                + (op.count.value.data if isinstance(op, pipe.WaitOp) else op.number("stage") or 0)
-            )
-        elif isinstance(op, pipe.SlotOp):
-            depths.append(op.versions)
-    return 2 * min(max(depths), MAX_STAGE + 1) + 2
+        match op:
+            case pipe.BlockOp():
+                depths.append(1 + (op.number("stage") or 0))
+            case pipe.WaitOp():
+                depths.append(1 + op.count.value.data)
+            case pipe.SlotOp():
+                depths.append(op.versions)
+            case scf.ForOp() if constant_of(op.ub) is None:
+                ranges.add((constant_of(op.lb) or 0, constant_of(op.step) or 1))
+            case arith.CeilDivSIOp() | arith.DivSIOp() | arith.FloorDivSIOp() | arith.DivUIOp():
+                ranges.add((0, constant_of(op.rhs) or 1))
+    counts = range(2 * min(max(depths), MAX_STAGE + 1) + 2)
+    return sorted({start + count * step for start, step in ranges for count in counts})
 
 
 def _inputs(
-    function: FuncOp, given: Mapping[str, str], seed: int, sweep: int
+    function: FuncOp, given: Mapping[str, str], seed: int, sweep: Sequence[int]
 ) -> Iterator[tuple[str, list[Any]]]:
     def text_for(argument: SSAValue) -> str | None:
         return next((given[name] for name in _names(argument) if name in given), None)
@@ -156,12 +163,12 @@ def _inputs(
     rng = np.random.default_rng(seed)
     # Each open integer takes every value in turn, while the others are 1; then all do together.
     settings = [
-        {a: value if a is swept else 1 for a in open_} for swept in open_ for value in range(sweep)
+        {a: value if a is swept else 1 for a in open_} for swept in open_ for value in sweep
     ]
-    settings += [dict.fromkeys(open_, value) for value in range(sweep)] if len(open_) != 1 else []
+    settings += [dict.fromkeys(open_, value) for value in sweep] if len(open_) != 1 else []
     for setting in {tuple(s.values()): s for s in settings}.values():
         arguments = [
-            setting[a] if a in setting else _example(a, text_for(a), 2 * sweep, rng)
+            setting[a] if a in setting else _example(a, text_for(a), 2 * max(sweep) + 2, rng)
             for a in function.args
         ]
         yield ", ".join(f"{_names(a)[-1]}={value}" for a, value in setting.items()), arguments
@@ -179,8 +186,9 @@ def _example(argument: SSAValue, text: str | None, size: int, rng: np.random.Gen
             ) from None
     shape = [size if n < 0 else n for n in type_.get_shape()]
     if text is not None:
-        if not re.fullmatch(r"\d+(x\d+)*", text):
-            raise Error(f"{name} is {type_}, so --arg {name} takes a shape such as 8x64")
+        sizes = [r"\d+" if n < 0 else str(n) for n in type_.get_shape()]
+        if not re.fullmatch("x".join(sizes), text):
+            raise Error(f"{name} is {type_}, so --arg {name} takes such a shape, written like 8x64")
         shape = list(map(int, text.split("x")))
     if np.prod(shape, dtype=float) > MAX_ELEMENTS:
         raise Error(f"{name} has over {MAX_ELEMENTS:,} elements; check a smaller version")

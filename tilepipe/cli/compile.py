@@ -63,6 +63,9 @@ def run(options: argparse.Namespace) -> None:
         own = {
             k: v for k, v in constants.items() if k in (*kernel._signature.parameters, "num_warps")
         }
+        for key, parameter in kernel._signature.parameters.items():
+            if key not in (*arguments, *own) and parameter.default is parameter.empty:
+                raise Error(f"{name} has no default for `{key}`; give one with -D {key}=VALUE")
         compiled = kernel.compile(
             *arguments.values(), target=target, backend=options.backend, **own
         )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from tilepipe import dtypes
-from tilepipe.errors import Error, suggestion
+from tilepipe.errors import Error
 from tilepipe.frontend.source import FunctionSource
 from tilepipe.runtime.arrays import Array, row_major
 
@@ -37,7 +37,7 @@ def describe_example(name: str, example: Example) -> str:
 def _array(dtype: str, shape: tuple[int, ...]) -> Array:
     dtype = dtypes.NAMES_IN_IR.get(dtype, dtype)
     if dtype not in dtypes.SIZES:
-        raise Error(f"{dtype} is not a supported dtype; {suggestion(dtype, dtypes.SIZES)}")
+        raise Error(f"{dtype} is not a supported dtype; use {', '.join(dtypes.SIZES)}")
     return Array(0, shape, row_major(shape), dtype)
 
 

@@ -107,8 +107,10 @@ class ExpressionEvaluator(ABC):
                 return node.value
             case ast.Name():
                 return self._lookup(node.id)
-            case ast.Tuple() | ast.List():
+            case ast.Tuple():
                 return tuple(self._sequence(node.elts))
+            case ast.List():
+                return list(self._sequence(node.elts))
             case ast.Slice():
                 return slice(
                     *(part and self.evaluate(part) for part in (node.lower, node.upper, node.step))
@@ -133,9 +135,20 @@ class ExpressionEvaluator(ABC):
                 return self.evaluate(node.body if self.condition(node.test) else node.orelse)
             case ast.Call():
                 return self.call(node, for_effect=False)
+        return self._in_python(node)
+
+    def _in_python(self, node: ast.expr) -> Any:
+        """Any other expression, such as a comprehension, may only use compile-time values."""
+        names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+        bound = {name.id for name in names if isinstance(name.ctx, ast.Store)}
+        if not isinstance(node, ast.Lambda | ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await):
+            used = {name.id: self.evaluate(name) for name in names if name.id not in bound}
+            if not is_run_time(list(used.values())):
+                code = compile(ast.Expression(node), "<kernel>", "eval")
+                return self._observe(lambda: eval(code, dict(used)))
         raise Error(
-            f"this expression ({type(node).__name__}) is not supported in a kernel; "
-            "compute it outside, and pass it as a keyword-only constant"
+            f"this expression ({type(node).__name__}) is not supported here; write it out, or use "
+            "a function defined with `def`"
         )
 
     def _sequence(self, nodes: list[ast.expr]) -> Iterator[Any]:
@@ -182,6 +195,10 @@ class ExpressionEvaluator(ABC):
             raise Error(f"indexing {describe(value)} is not supported{way_out}")
         if is_run_time(index):
             raise Error(f"{describe(value)} cannot be indexed at run time; use a constant index")
+        if is_run_time(value) and isinstance(index, int) and not -len(value) <= index < len(value):
+            raise Error(
+                f"there is no entry {index} among these {len(value)}; check the array's rank"
+            )
         return self._observe(operator.getitem, value, index)
 
     def binary(self, op: ast.operator, a: Any, b: Any) -> Any:
@@ -239,6 +256,9 @@ class ExpressionEvaluator(ABC):
     def call(self, node: ast.Call, *, for_effect: bool) -> Any:
         function, operations = self.evaluate(node.func), self.operations
         args, kwargs = self.arguments(node)
+        while isinstance(function, functools.partial) and isinstance(function.func, FunctionType):
+            args, kwargs = [*function.args, *args], function.keywords | kwargs
+            function = function.func
         builtins: dict[Any, Callable[..., Any]] = {
             language.load: operations.load,
             language.store: operations.store,
@@ -269,7 +289,7 @@ class ExpressionEvaluator(ABC):
                 raise Error("min and max take integers here; use tp.minimum or tp.maximum")
             symbol = "minimum" if function is min else "maximum"
             return functools.reduce(functools.partial(operations.binary, symbol), args)
-        if function is len and len(args) == 1 and isinstance(args[0], tuple):
+        if function is len and len(args) == 1 and isinstance(args[0], tuple | list):
             return len(args[0])
         if run_time or for_effect:
             raise Error(

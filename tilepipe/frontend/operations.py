@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 from xdsl.dialects import arith, memref
-from xdsl.dialects.builtin import AnyFloat, FloatAttr, f32
+from xdsl.dialects.builtin import AnyFloat, FloatAttr, f16, f32
 from xdsl.ir import Attribute, SSAValue
 
 from tilepipe import dtypes
@@ -81,7 +81,12 @@ class Operations:
         except ValueError:
             raise Error(f"tiles of shapes {shapes[0]} and {shapes[1]} do not broadcast") from None
         # As in NumPy, half-precision operands are combined in f32 and the result is rounded.
+        typed = [x for x in (a, b) if isinstance(x, np.generic)]
         element = _common_element(tiles)
+        if any(
+            np.promote_types(x.dtype, np.float16) != np.float16 or element != f16 for x in typed
+        ):
+            element = f32  # Unlike Python's numbers, NumPy's have a precision of their own.
         lhs, rhs = (self.broadcast(self._widen(x, element), shape) for x in (a, b))
         return self.convert(self.builder.result(_FLOAT_OPS[symbol](lhs, rhs)), element)
 

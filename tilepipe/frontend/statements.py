@@ -73,6 +73,8 @@ class Tracer(ExpressionEvaluator):
             )
         if function.__module__.partition(".")[0] in ("numpy", "torch", "triton"):
             raise Error(f"{function.__module__} cannot run inside a kernel; call tp's functions")
+        if function.__name__ == "<lambda>":
+            raise Error("a lambda cannot be inlined in a kernel; define the function with `def`")
         known = (source for source in reversed(self._calls) if source.function is function)
         self._calls.append(next(known, None) or FunctionSource.of(function))
         return Tracer(self._calls[-1], self.operations, self.observations, arguments, self).trace()

@@ -69,7 +69,9 @@ def element_type(dtype: object) -> Attribute:
 
 def constant_integer(value: Any, what: str) -> int:
     if not _is_integral(value) or isinstance(value, bool):
-        way_out = "; make it a keyword-only parameter" if is_run_time(value) else ""
+        way_out = (
+            "; use a keyword-only parameter that no loop assigns" if is_run_time(value) else ""
+        )
         raise Error(f"{what} must be a compile-time integer, not {describe(value)}{way_out}")
     return operator.index(value)
 

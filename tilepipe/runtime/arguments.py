@@ -69,9 +69,19 @@ def facts_of(array: Argument) -> ArrayFacts:
 
 
 def accept(
-    types: Mapping[str, ParameterType], written: Collection[str], args: Sequence[object]
+    types: Mapping[str, ParameterType],
+    written: Collection[str],
+    args: Sequence[object],
+    named: Mapping[str, object],
 ) -> dict[str, Argument]:
     """The arguments for a kernel with these parameters, checked before anything is written."""
+    rest = list(types)[len(args) :]
+    for name in named.keys() - set(rest):
+        raise Error(
+            f"`{name}` is not one of the arguments left to give ({', '.join(rest) or 'none'}); "
+            "constants are fixed by compile()"
+        )
+    args = [*args, *(named[name] for name in rest if name in named)]
     if len(args) != len(types):
         raise Error(
             f"this kernel takes {len(types)} arguments ({', '.join(types)}), not {len(args)}"

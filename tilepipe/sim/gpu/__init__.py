@@ -16,6 +16,8 @@ from tilepipe.sim.gpu.memory import Clock, GlobalArray
 def simulate(
     backend: str, source: str, arguments: Mapping[str, Any], written: Collection[str]
 ) -> None:
+    if "def launch(" not in source:
+        raise Error("this source has no `launch` function; start from a copy of k.source")
     clock = Clock()
     values = [
         GlobalArray(name, value, clock, position, is_written=name in written)

@@ -89,6 +89,10 @@ def _constant_in_runs(tile: Tensor, runs: Sequence[int]) -> Tensor:
     return tile
 
 
+def _cast(value: Any, dtype: Any, bitcast: bool = False) -> Tensor:
+    return Tensor(np.int32(value).view(dtype)) if bitcast else Tensor(data_of(value)).to(dtype)
+
+
 def _multiply(a: Tensor, b: Tensor, total: Tensor) -> Tensor:
     return Tensor(product(a.data, b.data, total.data))
 
@@ -102,7 +106,8 @@ def _modules(engines: Engines, clock: Clock) -> SimpleNamespace:
         program_id=lambda axis: Tensor(np.int32(clock.block if axis == 0 else 0)),
         arange=lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),
         full=lambda shape, value, dtype, layout: Tensor(np.full(shape, data_of(value), dtype)),
-        cast=lambda value, dtype: Tensor(data_of(value)).to(dtype),
+        cast=_cast,
+        div_rn=_elementwise(np.divide),
         convert_layout=lambda tile, layout: Tensor(tile.data),
         permute=lambda tile, order: Tensor(tile.data.transpose(order)),
         broadcast=lambda a, b: [Tensor(side) for side in np.broadcast_arrays(a.data, b.data)],
@@ -112,7 +117,7 @@ def _modules(engines: Engines, clock: Clock) -> SimpleNamespace:
         max_constancy=_constant_in_runs,
         dot_fma=_multiply,
         load=lambda at, mask=True, other=0: Tensor(
-            masked_read(at.array, at.offsets, data_of(mask), other)
+            masked_read(at.array, at.offsets, data_of(mask), data_of(other))
         ),
         store=lambda at, tile, mask=True: masked_write(
             at.array, at.offsets, tile.data, data_of(mask)

@@ -85,3 +85,15 @@ def _bind(parameter: SSAValue, argument: Any) -> Any:
     if not isinstance(type_, MemRefType):
         return argument
     return View.whole(Storage(name, argument.flatten(), is_initialised=True), argument.shape)
+
+
+def check_indices(module: ModuleOp, arguments: Sequence[Any]) -> None:
+    """Run only a kernel's integer code, which must not overflow or divide by zero."""
+    (function,) = functions_of(module).values()
+    values = [
+        View.whole(Storage("", np.empty(0), is_initialised=True), x.shape)
+        if isinstance(x, np.ndarray)
+        else x
+        for x in arguments
+    ]
+    Machine(module, None, indices_only=True).run(function.body, values)

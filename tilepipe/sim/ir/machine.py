@@ -20,6 +20,8 @@ from tilepipe.sim.ir.memory import Job, Memory, View
 Meaning = Callable[..., Any]
 """Takes the machine, the op and its operands; gives its result, or a list of all of them."""
 
+_INDEX = IndexType()
+
 MEANINGS: dict[str, Meaning] = {}
 
 
@@ -61,7 +63,11 @@ class Barrier:
 
 
 class Machine:
-    def __init__(self, module: ModuleOp, max_steps: int | None) -> None:
+    def __init__(
+        self, module: ModuleOp, max_steps: int | None, *, indices_only: bool = False
+    ) -> None:
+        self._indices_only = indices_only
+        """Skip a kernel's tiles, and hold its indices to the 32 bits that a GPU gives them."""
         self.module = module
         self.memory = Memory(module)
         self.values: dict[SSAValue, Any] = {}
@@ -104,7 +110,15 @@ class Machine:
                 raise Error("this runs too long for the checker; give it smaller sizes")
         if (meaning := MEANINGS.get(op.name)) is None:
             raise Error("the checker does not know what this op does; lower it first")
-        return meaning(self, op, *operands)
+        if not self._indices_only or op.regions:
+            return meaning(self, op, *operands)
+        if op.result_types != (_INDEX,):
+            return [None] * len(op.results)
+        if abs(result := meaning(self, op, *operands)) > dtypes.INDEX_LIMIT:
+            raise Error(
+                f"this gives {result:,}, and a kernel's integers go up to {dtypes.INDEX_LIMIT:,}"
+            )
+        return result
 
     def check_idle(self) -> None:
         queued = [job for q in self.queues.values() for jobs in (q.open, *q.groups) for job in jobs]
