@@ -28,7 +28,7 @@ print(hashlib.sha256(k.binary).hexdigest(), "triton" in sys.modules)
     ("target", "size"),
     [(A100, (64, 64, 64)), (H100, (64, 64, 64)), (H100, (1, 66, 33)), (MI300X, (64, 64, 64))],
 )
-def test_tritons_own_launcher_would_build_the_same_binary(target, size):
+def test_tritons_own_launcher_would_build_the_same_binary(target, size, monkeypatch):
     """From the arguments that the file's `launch` passes, so the file works without tilepipe."""
     import triton
     from triton.runtime.jit import create_function_from_signature
@@ -47,15 +47,13 @@ def test_tritons_own_launcher_would_build_the_same_binary(target, size):
     ((args, options),) = calls
     gpu, _ = toolchain.triton_options(program)
     backend = triton.compiler.make_backend(gpu)
+    if target == MI300X:
+        # False for all but torch's tensors, but Triton before 3.8 imports torch to find that out.
+        monkeypatch.setattr(type(backend), "is_within_2gb", staticmethod(lambda array: False))
     bound = create_function_from_signature(function.signature, function.params, backend)(
         *args, **options
     )
     _, signature, constants, hints = function._pack_args(backend, options, *bound)
-    if target == MI300X:
-        hints = {
-            key: [hint for hint in found if hint[0] == "tt.divisibility"]
-            for key, found in hints.items()
-        }
     kind = type(toolchain.triton_source(program, {**namespace, "matmul": function}))
     assert (
         triton.compile(kind(function, signature, constants, hints), gpu, options).kernel == k.binary
