@@ -19,7 +19,7 @@ from tilepipe.errors import Error
 from tilepipe.lowering.scheduler import DEFAULT_DEPTH
 from tilepipe.targets.backends import backend_for, set_target
 from tilepipe.targets.gpu.prepare import ops_of
-from tilepipe.targets.target import Target
+from tilepipe.targets.target import Target, config_for
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,8 @@ class _GpuEmitter(Emitter):
                 place_of(function),
             )
         else:
-            key = "arch" if own.kind.data == "cuda" else "mcpu"
             queues = {"queues": own.option("queues")} if own.option("queues") is not None else {}
-            set_target(function, Target({"kind": own.kind.data, key: own.option("arch"), **queues}))
+            set_target(function, Target(config_for(own.kind.data, own.option("arch")) | queues))
         output.write(backend_for(function, self.name)[1](module, DEFAULT_DEPTH).source)
 
     def _kernel_in(self, module: ModuleOp) -> func.FuncOp:

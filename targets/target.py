@@ -106,6 +106,11 @@ def _expand(target: object) -> dict[str, Any]:
     return config
 
 
+def config_for(kind: str, architecture_name: str) -> dict[str, Any]:
+    """The dict for one architecture, under the option that its kind uses."""
+    return {"kind": kind, _KINDS[kind][0]: architecture_name}
+
+
 def architecture(target: Target) -> str:
     """Such as `sm_90` or `gfx942`. Code for `sm_90` always uses the features of `sm_90a`."""
     name = str(target.attrs[_KINDS[target.kind.name][0]])

@@ -66,11 +66,11 @@ class CompiledKernel:
     def __call__(self, /, *args: Any, **named: Any) -> None:
         """Run on the GPU that the arrays are on, on the current stream. It never simulates."""
         from tilepipe.runtime import devices
-        from tilepipe.runtime.arrays import Array
+        from tilepipe.runtime.arguments import arrays_among
         from tilepipe.runtime.launcher import Launcher
 
         arguments = self._accept(args, named)
-        arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
+        arrays = arrays_among(arguments)
         device = devices.device_of(arrays, "use k.simulate(...) to run on the CPU")
         if device.architecture != (wanted := architecture(self.target)):
             raise Error(

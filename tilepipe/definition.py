@@ -115,12 +115,12 @@ class Kernel:
         target: Any,
         way_out: str = 'name one, as in target="nvidia/nvidia-h100"',
     ) -> Target:
-        from tilepipe.runtime.arrays import Array
+        from tilepipe.runtime.arguments import arrays_among
         from tilepipe.runtime.devices import device_of
 
         if target is not None:
             return Target(target)
-        arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
+        arrays = arrays_among(arguments)
         return Target.current() or Target(
             device_of(arrays, f"there is no target, so {way_out}").target()
         )

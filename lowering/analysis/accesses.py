@@ -145,10 +145,13 @@ class _Collector:
     def is_inside(self, value: SSAValue) -> bool:
         return self._body.loop.is_ancestor(value.owner)
 
+    def _possible_roots(self, value: SSAValue) -> set[Root]:
+        roots = set(roots_of(value, self._private))
+        return roots | self.escaped if None in roots else roots
+
     def refuse_escapes(self, values: Sequence[SSAValue], user: Operation) -> None:
         for value in filter(is_buffer, values):
-            roots = set(roots_of(value, self._private))
-            for root in roots | self.escaped if None in roots else roots:
+            for root in self._possible_roots(value):
                 if isinstance(root, SSAValue) and self.is_inside(root):
                     raise ScheduleError(
                         f"{describe_value(root)} is allocated in a pipelined loop but outlives "
@@ -161,8 +164,7 @@ class _Collector:
         for value in freed_by(op):
             if isinstance(op, memref.DeallocOp) and base_of(value) in self._private:
                 continue
-            roots = set(roots_of(value, self._private))
-            for root in self._private & (roots | self.escaped if None in roots else roots):
+            for root in self._private & self._possible_roots(value):
                 raise ScheduleError(
                     f"{describe_root(root)} is allocated in a pipelined loop and may be freed "
                     "here; free it with a memref.dealloc of its own in the loop",
@@ -199,8 +201,7 @@ class _Collector:
                             footprint,
                             overwrites,
                             touch.in_order,
-                            False,
-                            outer_view,
+                            outer_view=outer_view,
                         ),
                     )
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from xdsl.dialects import func, memref
+from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 
-from tilepipe.dialects import pipe, tile
+from tilepipe.dialects import tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.errors import CapacityError
 from tilepipe.lowering.pipeliner import expand_loops, ring_loops
@@ -24,7 +24,7 @@ from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
 from tilepipe.targets.gpu.prepare import chip_of, choose_warps, finish, ops_of, prepare
 from tilepipe.targets.gpu.program import Program
-from tilepipe.targets.gpu.summary import size_in_bytes, summarize
+from tilepipe.targets.gpu.summary import data_slots, size_in_bytes, summarize
 
 
 def lower(module: ModuleOp, default_depth: int) -> Program:
@@ -60,8 +60,7 @@ def _check_rings_fit(root: Operation) -> None:
     chip = chip_of(root)
     limit = chip.option("scopes")[tile.SHARED]
     for loop in pipelined_loops(root):
-        slots = [s for s in loop.body.block.ops if isinstance(s, pipe.SlotOp)]
-        slots = [slot for slot in slots if isinstance(slot.ring.owner, memref.AllocOp)]
+        slots = data_slots(loop)
         if (total := sum(size_in_bytes(slot.ring) for slot in slots)) > limit:
             parts = [f"{s.slot.name_hint} {s.versions} x {size_in_bytes(s.slot):,}" for s in slots]
             raise CapacityError(

@@ -28,6 +28,12 @@ def size_in_bytes(buffer: SSAValue) -> int:
     return math.prod(tile.shape_of(buffer)) * tile.element_bytes(buffer)
 
 
+def data_slots(loop: scf.ForOp) -> list[pipe.SlotOp]:
+    """The loop's slots in rings of tiles, as against rings of barriers."""
+    slots = (op for op in loop.body.block.ops if isinstance(op, pipe.SlotOp))
+    return [slot for slot in slots if isinstance(slot.ring.owner, memref.AllocOp)]
+
+
 def summarize(root: Operation) -> list[str]:
     return list(_children(root, ""))
 
@@ -55,9 +61,9 @@ def _action(op: Operation) -> str | None:
 
 
 def _loop(loop: scf.ForOp, indent: str) -> Iterator[str]:
-    ops = list(loop.body.block.ops)
     blocks = sorted(
-        (op for op in ops if isinstance(op, pipe.BlockOp)), key=lambda op: op.number("order") or 0
+        (op for op in loop.body.block.ops if isinstance(op, pipe.BlockOp)),
+        key=lambda op: op.number("order") or 0,
     )
     depth = 1 + max((block.number("stage") or 0 for block in blocks), default=0)
     yield f"{indent}pipeline at {where(loop)}, depth {depth}{_note_of(loop)}"
@@ -69,10 +75,9 @@ def _loop(loop: scf.ForOp, indent: str) -> Iterator[str]:
             lines.append(text.removeprefix(": "))
         yield head + lines[0]
         yield from (" " * len(head) + line for line in lines[1:])
-    for slot in ops:
-        if isinstance(slot, pipe.SlotOp) and isinstance(slot.ring.owner, memref.AllocOp):
-            shape = "x".join(map(str, tile.shape_of(slot.slot)))
-            yield (
-                f"{indent}  ring {slot.slot.name_hint}: {slot.versions} x {shape} "
-                f"{tile.element_of(slot.slot)}, {size_in_bytes(slot.ring):,} bytes of shared memory"
-            )
+    for slot in data_slots(loop):
+        shape = "x".join(map(str, tile.shape_of(slot.slot)))
+        yield (
+            f"{indent}  ring {slot.slot.name_hint}: {slot.versions} x {shape} "
+            f"{tile.element_of(slot.slot)}, {size_in_bytes(slot.ring):,} bytes of shared memory"
+        )

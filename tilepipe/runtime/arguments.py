@@ -42,6 +42,10 @@ def describe_argument(name: str, value: object) -> Argument:
     return array
 
 
+def arrays_among(arguments: Mapping[str, Argument]) -> dict[str, Array]:
+    return {name: value for name, value in arguments.items() if isinstance(value, Array)}
+
+
 def type_of(argument: Argument) -> ParameterType:
     if not isinstance(argument, Array):
         return type(argument)
@@ -109,7 +113,7 @@ def _describe_type(type_: ParameterType) -> str:
 
 def _check_writes(arguments: Mapping[str, Argument], written: Collection[str]) -> None:
     """Schedules take different arguments not to overlap, so hold the real ones to that."""
-    arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
+    arrays = arrays_among(arguments)
     for name in written:
         array = arrays[name]
         if not array.writable:

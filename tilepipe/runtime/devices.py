@@ -11,6 +11,7 @@ from typing import Any
 from tilepipe.errors import Error
 from tilepipe.runtime import cuda, dlpack
 from tilepipe.runtime.arrays import Array, is_torch_tensor
+from tilepipe.targets.target import config_for
 
 # DLPack and the CUDA array interface both spell the default stream 1; the driver also takes 0.
 _DEFAULT_STREAM = 1
@@ -28,7 +29,7 @@ class Device:
         return str(_torch().cuda.get_device_properties(self.ordinal).gcnArchName).partition(":")[0]
 
     def target(self) -> dict[str, str]:
-        return {"kind": self.kind, "arch" if self.kind == "cuda" else "mcpu": self.architecture}
+        return config_for(self.kind, self.architecture)
 
     def activate(self) -> AbstractContextManager[Any]:
         if self.kind == "cuda":

@@ -10,6 +10,12 @@ from tilepipe.errors import Error
 _DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 13: "cuda"}
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 _READ_ONLY, _COPIED = 1, 2
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _Tensor(ctypes.Structure):
@@ -60,12 +66,7 @@ def export(name: str, value: Any, **options: Any) -> object:
 
 def read(name: str, value: Any) -> Tensor:
     capsule = export(name, value)
-    api = ctypes.pythonapi
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", api)
-    )
-    pointer = pointer_of(capsule, kind := name_of(capsule))
+    pointer = _capsule_pointer(capsule, kind := _capsule_name(capsule))
     tensor, flags = _Tensor.from_address(pointer), 0
     if kind == b"dltensor_versioned":
         versioned = _Versioned.from_address(pointer)
