@@ -59,6 +59,10 @@ NUM_STAGES = "num_stages"
 UNSAFE = "pipe.unsafe_assume_independent"
 """On an `scf.for`: take the schedule's word that it reorders no accesses to outer buffers."""
 
+PART_STAGES, PART_ORDERS = "pipe.part_stages", "pipe.part_orders"
+"""On a pipelined loop directly inside another: the three stages and the three orders that its
+prologue, body and epilogue have in the outer one, as arrays of i64."""
+
 MIN_VERSIONS = "pipe.min_versions"
 """On an allocation in a pipelined loop: the fewest slots that its ring may have."""
 

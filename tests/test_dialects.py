@@ -39,7 +39,7 @@ def in_loop(body):
             "-> tensor<8x8xf32>",
             "MxK and KxN",
         ),
-        ("%y = tile.transpose %x : tensor<8x4xf16> -> tensor<8x4xf16>", "swapped"),
+        ("%y = tile.transpose %x : tensor<8x4xf16> -> tensor<8x4xf16>", "in reverse"),
         ("%y = tile.broadcast %x : tensor<8x4xf16> -> tensor<8x8xf16>", "does not broadcast"),
         ("%y = tile.cast %x : tensor<8x4xf16> -> f32", "keeps the shape"),
         ("tile.grid (%m, %n) in (%i) { pipe.sync }", "one index for each"),

@@ -6,10 +6,18 @@ from typing import Any
 
 import numpy as np
 
-SIZES = {"float16": 2, "bfloat16": 2, "float32": 4}
+SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "int8": 1, "uint8": 1, "int32": 4, "bool": 1}
 """Bytes per element."""
 
-IR_NAMES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+IR_NAMES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "int8": "i8",
+    "uint8": "ui8",
+    "int32": "i32",
+    "bool": "i1",
+}
 NAMES_IN_IR = {ir_name: name for name, ir_name in IR_NAMES.items()}
 
 INDEX_LIMIT = 2**31 - 2**20

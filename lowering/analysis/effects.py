@@ -113,6 +113,7 @@ _TOUCHES: dict[str, Callable[[Any], list[Touch]]] = {
     "vector.transfer_write": lambda op: _transfer(op, op.vector, writes=True),
     "tile.load": lambda op: [_window(op, writes=False)],
     "tile.store": lambda op: [_window(op, writes=True)],
+    "tile.atomic_add": lambda op: [_window(op, writes=writes) for writes in (False, True)],
     "tile.copy": lambda op: [_window(op, writes=False), Touch(op.buffer, True, overwrites=True)],
     "tile.accumulate": _accumulate,
 }
@@ -171,6 +172,12 @@ def touches_of(op: Operation) -> list[Touch]:
                 buffer = effect.value if isinstance(effect.value, SSAValue) else None
                 found.append(Touch(buffer, effect.kind != MemoryEffectKind.READ))
     return sorted(found, key=lambda touch: touch.writes) if traits else everything
+
+
+def written_buffers(root: Operation) -> set[SSAValue]:
+    """The arrays and buffers that the ops inside `root` name as written."""
+    touches = (touch for op in root.walk() for touch in touches_of(op))
+    return {touch.buffer for touch in touches if touch.writes and touch.buffer is not None}
 
 
 def is_pure(op: Operation) -> bool:

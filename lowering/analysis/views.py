@@ -21,7 +21,14 @@ Root = SSAValue | str | None
 _SAME_INDICES = ("memref.cast", "memref.memory_space_cast", "memref.assume_alignment")
 _SAME_ELEMENTS = ("memref.collapse_shape", "memref.expand_shape")
 _SAME_BUFFER = ("memref.reinterpret_cast", "memref.view", "memref.extract_strided_metadata")
-VIEWS = (*_SAME_INDICES, *_SAME_ELEMENTS, *_SAME_BUFFER, "memref.subview", "tile.transpose")
+VIEWS = (
+    *_SAME_INDICES,
+    *_SAME_ELEMENTS,
+    *_SAME_BUFFER,
+    "memref.subview",
+    "tile.transpose",
+    "tile.slice",
+)
 
 _YIELDING = ("scf.if", "scf.index_switch", "scf.execute_region", "pipe.block")
 
@@ -38,6 +45,9 @@ def unwrap(
             indices = whole(op.operands[0])
         elif isinstance(op, tile.TransposeOp):
             indices = indices[::-1]
+        elif isinstance(op, tile.SliceOp):
+            inner = indices or whole(view)
+            indices = tuple(add(spans(offset), index) for offset, index in zip(op.offsets, inner))
         elif isinstance(op, memref.SubviewOp):
             indices = _through_subview(op, indices, spans)
         elif isinstance(op, pipe.SlotOp):

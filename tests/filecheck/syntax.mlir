@@ -54,3 +54,26 @@ func.func @all(%a: memref<?x?xf16>, %n: index, %p: i1) attributes {vdev.target =
   }
   func.return
 }
+
+func.func @computing(%a: memref<?x?xi32>, %i: index) {
+  %x = tile.load %a[%i, %i] fill -1 : i32 : memref<?x?xi32> -> tensor<4x8xi32>
+  // CHECK: tile.load %a[%i, %i] fill -1 : i32 :
+  %r = tile.iota : tensor<8xi32>
+  %e = tile.expand %r axis 0 : tensor<8xi32> -> tensor<1x8xi32>
+  %b = tile.broadcast %e : tensor<1x8xi32> -> tensor<4x8xi32>
+  %c = tile.cmp "lt" %x, %b : tensor<4x8xi32>, tensor<4x8xi32> -> tensor<4x8xi1>
+  %w = tile.select %c, %x, %b : tensor<4x8xi1>, tensor<4x8xi32>, tensor<4x8xi32> -> tensor<4x8xi32>
+  %s = tile.scan %w axis 1 : tensor<4x8xi32> -> tensor<4x8xi32>
+  %m = tile.reduce "max" %s axis 0 : tensor<4x8xi32> -> tensor<8xi32>
+  %p = tile.slice %m[%i] : tensor<8xi32> -> tensor<2xi32>
+  tile.atomic_add %p, %a[%i, %i] : tensor<2xi32>, memref<?x?xi32>
+  // CHECK-NEXT: tile.iota : tensor<8xi32>
+  // CHECK-NEXT: tile.expand %r axis 0 :
+  // CHECK:      tile.cmp "lt" %x, %b :
+  // CHECK-NEXT: tile.select %c, %x, %b :
+  // CHECK-NEXT: tile.scan %w axis 1 :
+  // CHECK-NEXT: tile.reduce "max" %s axis 0 :
+  // CHECK-NEXT: tile.slice %m[%i] :
+  // CHECK-NEXT: tile.atomic_add %p, %a[%i, %i] :
+  func.return
+}

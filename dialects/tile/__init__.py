@@ -1,0 +1,123 @@
+"""The `tile` dialect: fixed-size tiles of arrays. Tile values are builtin tensors.
+
+Clipping at an array's edge is part of an access's meaning; masks appear only in emitters.
+Elementwise arithmetic is `arith`'s and `math`'s, on operands of one shape whose elements are f32,
+i32 or i1. Narrower types are cast on the way in and out. One element of an array is a
+`memref.load` or `memref.store`.
+"""
+
+from xdsl.ir import Dialect
+
+from tilepipe.dialects.tile.compute import (
+    AxisOp,
+    BroadcastOp,
+    CastOp,
+    CmpOp,
+    ExpandOp,
+    IotaOp,
+    ReduceOp,
+    ScanOp,
+    SelectOp,
+    SliceOp,
+    TransposeOp,
+)
+from tilepipe.dialects.tile.memory import (
+    AtomicAddOp,
+    CopyOp,
+    Fill,
+    GridOp,
+    LoadOp,
+    ReadOp,
+    StoreOp,
+    UpdateOp,
+    WindowOp,
+    WriteOp,
+)
+from tilepipe.dialects.tile.products import AccumulateOp, DotOp, ProductOp
+from tilepipe.dialects.tile.values import (
+    ELEMENTS,
+    GLOBAL,
+    LOCAL,
+    NAME,
+    SHARED,
+    ArrayFacts,
+    argument_attributes,
+    dtype_of,
+    element_bytes,
+    element_of,
+    is_float,
+    is_tile,
+    name_of,
+    reshaped,
+    scope_of,
+    shape_of,
+)
+
+__all__ = [
+    "ELEMENTS",
+    "GLOBAL",
+    "LOCAL",
+    "NAME",
+    "SHARED",
+    "AccumulateOp",
+    "ArrayFacts",
+    "AtomicAddOp",
+    "AxisOp",
+    "BroadcastOp",
+    "CastOp",
+    "CmpOp",
+    "CopyOp",
+    "DotOp",
+    "ExpandOp",
+    "Fill",
+    "GridOp",
+    "IotaOp",
+    "LoadOp",
+    "ProductOp",
+    "ReadOp",
+    "ReduceOp",
+    "ScanOp",
+    "SelectOp",
+    "SliceOp",
+    "StoreOp",
+    "Tile",
+    "TransposeOp",
+    "UpdateOp",
+    "WindowOp",
+    "WriteOp",
+    "argument_attributes",
+    "dtype_of",
+    "element_bytes",
+    "element_of",
+    "is_float",
+    "is_tile",
+    "name_of",
+    "reshaped",
+    "scope_of",
+    "shape_of",
+]
+
+Tile = Dialect(
+    "tile",
+    [
+        BroadcastOp,
+        CastOp,
+        CmpOp,
+        ExpandOp,
+        IotaOp,
+        ReduceOp,
+        ScanOp,
+        SelectOp,
+        SliceOp,
+        TransposeOp,
+        AtomicAddOp,
+        CopyOp,
+        GridOp,
+        LoadOp,
+        ReadOp,
+        StoreOp,
+        WriteOp,
+        AccumulateOp,
+        DotOp,
+    ],
+)

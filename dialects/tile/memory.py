@@ -1,0 +1,289 @@
+"""The grid, and the ops that move tiles between arrays, buffers and values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import (
+    FloatAttr,
+    IndexType,
+    IntegerAttr,
+    MemRefType,
+    TensorType,
+    UnitAttr,
+    i1,
+)
+from xdsl.ir import Operation, Region, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    IRDLOperation,
+    Operand,
+    VarOperand,
+    base,
+    irdl_op_definition,
+    operand_def,
+    opt_operand_def,
+    opt_prop_def,
+    region_def,
+    result_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import HasParent, NoTerminator, RecursiveMemoryEffect
+from xdsl.utils.exceptions import VerifyException
+
+from tilepipe.dialects.effects import touches
+from tilepipe.dialects.tile.values import (
+    element_of,
+    shape_of,
+)
+from tilepipe.dialects.vdev import DeviceAttr
+
+Fill = FloatAttr | IntegerAttr
+"""What an access reads outside its array."""
+_FILL = base(FloatAttr) | base(IntegerAttr)
+
+
+@irdl_op_definition
+class GridOp(IRDLOperation):
+    """Runs its body once for each point of a grid, in any order or all at once.
+
+    tile.grid (%i, %j) in (%rows, %columns) { ... }
+    """
+
+    name = "tile.grid"
+
+    extents = var_operand_def(IndexType)
+    body = region_def("single_block")
+
+    traits = traits_def(HasParent(func.FuncOp), NoTerminator(), RecursiveMemoryEffect())
+
+    def __init__(self, extents: Sequence[SSAValue], body: Region) -> None:
+        super().__init__(operands=[extents], regions=[body])
+
+    def verify_(self) -> None:
+        if not 1 <= len(self.extents) <= 3:
+            raise VerifyException("a grid has 1 to 3 dimensions")
+        if tuple(self.body.block.arg_types) != self.operand_types:
+            raise VerifyException("the body of tile.grid takes one index for each extent")
+
+    def print(self, printer: Printer) -> None:
+        for word, values in ((" ", self.body.block.args), (" in ", self.extents)):
+            printer.print_string(word)
+            with printer.in_parens():
+                printer.print_list(values, printer.print_ssa_value)
+        printer.print_string(" ")
+        printer.print_region(self.body, print_entry_block_args=False)
+        printer.print_op_attributes(self.attributes)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        indices = parser.parse_comma_separated_list(
+            parser.Delimiter.PAREN,
+            lambda: parser.parse_argument(expect_type=False).resolve(IndexType()),
+        )
+        parser.parse_keyword("in")
+        extents = parser.parse_comma_separated_list(
+            parser.Delimiter.PAREN, lambda: parser.parse_operand(IndexType())
+        )
+        op = cls(extents, parser.parse_region(indices))
+        op.attributes |= parser.parse_optional_attr_dict()
+        return op
+
+
+class WindowOp(IRDLOperation):
+    """An op on the window of `array` that starts at `offsets` and covers the last axes."""
+
+    if TYPE_CHECKING:  # Each op declares its own, since IRDL would put inherited operands last.
+        array: Operand
+        offsets: VarOperand
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def check_window(self, contents: SSAValue, fill: Fill | None = None) -> None:
+        rank = len(shape_of(self.array))
+        if len(self.offsets) != rank:
+            raise VerifyException(f"{self.name} needs one offset for each of {rank} axes")
+        if not 1 <= len(self.window) <= rank or min(self.window) < 1:
+            raise VerifyException(f"{self.name} needs a tile of 1 to {rank} fixed, positive sizes")
+        if element_of(contents) != element_of(self.array):
+            raise VerifyException(f"{self.name} does not convert elements; use tile.cast")
+        if fill is not None and fill.type != element_of(self.array):
+            raise VerifyException(f"the fill of {self.name} must have the array's element type")
+
+
+@irdl_op_definition
+class LoadOp(WindowOp):
+    """Reads a tile. Elements outside the array read as `fill`, or as zero without one."""
+
+    name = "tile.load"
+
+    array = operand_def(MemRefType)
+    offsets = var_operand_def(IndexType)
+    fill = opt_prop_def(_FILL)
+    device = opt_prop_def(DeviceAttr)
+    tile = result_def(TensorType)
+
+    traits = traits_def(touches(reads=("array",)))
+    assembly_format = (
+        "$array `[` $offsets `]` (`fill` $fill^)? (`on` qualified($device)^)? attr-dict"
+        " `:` type($array) `->` type($tile)"
+    )
+
+    def __init__(
+        self,
+        array: SSAValue,
+        offsets: Sequence[SSAValue],
+        shape: Sequence[int],
+        fill: Fill | None = None,
+        device: DeviceAttr | None = None,
+    ) -> None:
+        super().__init__(
+            operands=[array, offsets],
+            properties={"fill": fill, "device": device},
+            result_types=[TensorType(element_of(array), shape)],
+        )
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return shape_of(self.tile)
+
+    def verify_(self) -> None:
+        self.check_window(self.tile, self.fill)
+
+
+class UpdateOp(WindowOp):
+    """An op that changes a window of an array by a tile. Elements outside the array are dropped."""
+
+    array = operand_def(MemRefType)
+    offsets = var_operand_def(IndexType)
+    tile = operand_def(TensorType)
+
+    assembly_format = "$tile `,` $array `[` $offsets `]` attr-dict `:` type($tile) `,` type($array)"
+
+    def __init__(self, tile: SSAValue, array: SSAValue, offsets: Sequence[SSAValue]) -> None:
+        super().__init__(operands=[array, offsets, tile])
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return shape_of(self.tile)
+
+    def verify_(self) -> None:
+        self.check_window(self.tile)
+
+
+@irdl_op_definition
+class StoreOp(UpdateOp):
+    """Writes a tile."""
+
+    name = "tile.store"
+
+    traits = traits_def(touches(writes=("array",)))
+
+
+@irdl_op_definition
+class AtomicAddOp(UpdateOp):
+    """Adds a tile to an array. Any blocks may add to one element, in any order."""
+
+    name = "tile.atomic_add"
+
+    traits = traits_def(touches(reads=("array",), writes=("array",)))
+
+
+@irdl_op_definition
+class CopyOp(WindowOp):
+    """`tile.load` into a buffer, which holds the tile's transpose if `transposed`.
+
+    With a false `condition` the array is not read and the buffer's contents are undefined.
+    """
+
+    name = "tile.copy"
+
+    array = operand_def(MemRefType)
+    offsets = var_operand_def(IndexType)
+    buffer = operand_def(MemRefType)
+    condition = opt_operand_def(i1)
+    fill = opt_prop_def(_FILL)
+    transposed = opt_prop_def(UnitAttr)
+
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(touches(reads=("array",), writes=("buffer",)))
+    assembly_format = (
+        "$array `[` $offsets `]` `to` $buffer (`transposed` $transposed^)? (`fill` $fill^)?"
+        " (`if` $condition^)? attr-dict `:` type($array) `,` type($buffer)"
+    )
+
+    def __init__(
+        self,
+        array: SSAValue,
+        offsets: Sequence[SSAValue],
+        buffer: SSAValue,
+        fill: Fill | None = None,
+        *,
+        transposed: bool = False,
+        condition: SSAValue | None = None,
+    ) -> None:
+        super().__init__(
+            operands=[array, offsets, buffer, condition],
+            properties={"fill": fill, "transposed": UnitAttr() if transposed else None},
+        )
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        shape = shape_of(self.buffer)
+        return shape if self.transposed is None else shape[::-1]
+
+    def verify_(self) -> None:
+        self.check_window(self.buffer, self.fill)
+        if self.transposed is not None and len(self.window) != 2:
+            raise VerifyException("only a copy of two axes can be transposed")
+
+
+def _check_same_contents(op: Operation, tile: SSAValue, buffer: SSAValue) -> None:
+    if (shape_of(tile), element_of(tile)) != (shape_of(buffer), element_of(buffer)):
+        raise VerifyException(f"{op.name} needs a tile of its buffer's shape and element type")
+
+
+@irdl_op_definition
+class ReadOp(IRDLOperation):
+    """The tile that a buffer holds."""
+
+    name = "tile.read"
+
+    buffer = operand_def(MemRefType)
+    tile = result_def(TensorType)
+
+    traits = traits_def(touches(reads=("buffer",)))
+    assembly_format = "$buffer attr-dict `:` type($buffer) `->` type($tile)"
+
+    def __init__(self, buffer: SSAValue) -> None:
+        type_ = TensorType(element_of(buffer), shape_of(buffer))
+        super().__init__(operands=[buffer], result_types=[type_])
+
+    def verify_(self) -> None:
+        _check_same_contents(self, self.tile, self.buffer)
+
+
+@irdl_op_definition
+class WriteOp(IRDLOperation):
+    """Replaces what a buffer holds."""
+
+    name = "tile.write"
+
+    tile = operand_def(TensorType)
+    buffer = operand_def(MemRefType)
+
+    traits = traits_def(touches(writes=("buffer",)))
+    assembly_format = "$tile `,` $buffer attr-dict `:` type($tile) `,` type($buffer)"
+
+    def __init__(self, tile: SSAValue, buffer: SSAValue) -> None:
+        super().__init__(operands=[tile, buffer])
+
+    def verify_(self) -> None:
+        _check_same_contents(self, self.tile, self.buffer)

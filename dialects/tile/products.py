@@ -1,0 +1,105 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from xdsl.dialects.builtin import (
+    MemRefType,
+    StringAttr,
+    TensorType,
+    f32,
+    i32,
+)
+from xdsl.ir import SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    Operand,
+    irdl_op_definition,
+    operand_def,
+    opt_prop_def,
+    result_def,
+    traits_def,
+)
+from xdsl.utils.exceptions import VerifyException
+
+from tilepipe.dialects.effects import touches
+from tilepipe.dialects.tile.values import (
+    element_of,
+    is_float,
+    shape_of,
+)
+
+
+class ProductOp(IRDLOperation):
+    """A matrix product, summed in f32, or in i32 for integers.
+
+    Each factor is a tile, or a buffer that holds one. `unit` names the hardware that a back end
+    chose for it.
+    """
+
+    if TYPE_CHECKING:
+        lhs: Operand
+        rhs: Operand
+        unit: StringAttr | None
+
+    def check_product(self, total: SSAValue) -> None:
+        lhs, rhs = shape_of(self.lhs), shape_of(self.rhs)
+        if len(lhs) != 2 or len(rhs) != 2 or lhs[1] != rhs[0]:
+            raise VerifyException(f"{self.name} needs factors of shapes MxK and KxN")
+        if element_of(self.lhs) != element_of(self.rhs):
+            raise VerifyException(f"the factors of {self.name} need the same element type")
+        element = f32 if is_float(self.lhs) else i32
+        if (shape_of(total), element_of(total)) != ((lhs[0], rhs[1]), element):
+            raise VerifyException(f"{self.name} sums into {lhs[0]}x{rhs[1]}x{element}")
+
+
+@irdl_op_definition
+class DotOp(ProductOp):
+    """`addend + lhs @ rhs`."""
+
+    name = "tile.dot"
+
+    lhs = operand_def(TensorType | MemRefType)
+    rhs = operand_def(TensorType | MemRefType)
+    unit = opt_prop_def(StringAttr)
+    addend = operand_def(TensorType)
+    result = result_def(TensorType)
+
+    traits = traits_def(touches(reads=("lhs", "rhs")))
+    assembly_format = (
+        "$lhs `,` $rhs `,` $addend (`on` $unit^)? attr-dict"
+        " `:` type($lhs) `,` type($rhs) `,` type($addend) `->` type($result)"
+    )
+
+    def __init__(self, lhs: SSAValue, rhs: SSAValue, addend: SSAValue) -> None:
+        super().__init__(operands=[lhs, rhs, addend], result_types=[addend.type])
+
+    def verify_(self) -> None:
+        self.check_product(self.addend)
+        self.check_product(self.result)
+
+
+@irdl_op_definition
+class AccumulateOp(ProductOp):
+    """`total += lhs @ rhs`, in a buffer. On one queue, these add to a buffer in issue order,
+    so one need not wait for another."""
+
+    name = "tile.accumulate"
+
+    lhs = operand_def(TensorType | MemRefType)
+    rhs = operand_def(TensorType | MemRefType)
+    unit = opt_prop_def(StringAttr)
+    total = operand_def(MemRefType)
+
+    traits = traits_def(touches(reads=("lhs", "rhs", "total"), writes=("total",)))
+    assembly_format = (
+        "$lhs `,` $rhs `into` $total (`on` $unit^)? attr-dict"
+        " `:` type($lhs) `,` type($rhs) `,` type($total)"
+    )
+
+    def __init__(self, lhs: SSAValue, rhs: SSAValue, total: SSAValue) -> None:
+        super().__init__(operands=[lhs, rhs, total])
+
+    def verify_(self) -> None:
+        self.check_product(self.total)

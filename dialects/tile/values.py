@@ -1,0 +1,151 @@
+"""What can be asked of a tile, a buffer or an array argument."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, cast
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    DictionaryAttr,
+    FixedBitwidthType,
+    IndexType,
+    IntegerAttr,
+    IntegerType,
+    MemRefType,
+    Signedness,
+    StringAttr,
+    TensorType,
+    UnitAttr,
+    bf16,
+    f16,
+    f32,
+    i1,
+    i8,
+    i32,
+    i64,
+)
+from xdsl.ir import Attribute, BlockArgument, SSAValue
+
+from tilepipe import dtypes
+
+NAME = "tile.name"
+"""In a function's `arg_attrs`: the user's name for the argument."""
+
+GLOBAL, SHARED, LOCAL = "global", "shared", "local"
+"""Memory scopes: the device's arrays, a block's scratch memory, and registers."""
+
+ELEMENTS: dict[str, Attribute] = {
+    "float16": f16,
+    "bfloat16": bf16,
+    "float32": f32,
+    "int8": i8,
+    "uint8": IntegerType(8, Signedness.UNSIGNED),
+    "int32": i32,
+    "bool": i1,
+}
+"""The element types of kernels, by their NumPy names."""
+
+
+def shape_of(value: SSAValue) -> tuple[int, ...]:
+    """The shape of a tile or buffer; a scalar's is empty."""
+    return value.type.get_shape() if isinstance(value.type, TensorType | MemRefType) else ()
+
+
+def element_of(value: SSAValue) -> Attribute:
+    type_ = value.type
+    return type_.element_type if isinstance(type_, TensorType | MemRefType) else type_
+
+
+def element_bytes(value: SSAValue) -> int:
+    return cast(FixedBitwidthType, element_of(value)).size
+
+
+def dtype_of(value: SSAValue) -> str:
+    """The NumPy name of a value's elements. An index is as wide as an int32."""
+    element = element_of(value)
+    return "int32" if isinstance(element, IndexType) else dtypes.NAMES_IN_IR[str(element)]
+
+
+def is_float(value: SSAValue) -> bool:
+    return isinstance(element_of(value), AnyFloat)
+
+
+def reshaped(value: SSAValue, shape: Sequence[int]) -> Attribute:
+    """The type of a tile or a buffer like `value`, with another shape."""
+    if isinstance(value.type, MemRefType):
+        return MemRefType(element_of(value), shape, memory_space=value.type.memory_space)
+    return TensorType(element_of(value), shape)
+
+
+def scope_of(buffer: SSAValue) -> str | None:
+    space = buffer.type.memory_space if isinstance(buffer.type, MemRefType) else None
+    return space.data if isinstance(space, StringAttr) else None
+
+
+def is_tile(value: SSAValue) -> bool:
+    return isinstance(value.type, TensorType)
+
+
+@dataclass(frozen=True)
+class ArrayFacts:
+    """What a kernel may assume about an array argument. The defaults assume nothing.
+
+    In IR each field is an entry `tile.<field>` of the argument's attributes.
+    """
+
+    unit_axis: int = -1
+    """The axis whose stride is 1, or -1."""
+    alignment: int = 1
+    """Bytes that divide every other axis's stride. Above 1, the address is a multiple of 16."""
+    size_multiple: int = 1
+    """A number of elements that divides the size of the unit axis."""
+    regular: bool = False
+    """The array is not empty, and its rows follow each other without overlapping."""
+    compact: bool = False
+    """Every element's offset fits in 32 bits."""
+
+    def implies(self, other: ArrayFacts) -> bool:
+        return (
+            other.unit_axis in (-1, self.unit_axis)
+            and self.alignment >= other.alignment
+            and self.size_multiple >= other.size_multiple
+            and self.regular >= other.regular
+            and self.compact >= other.compact
+        )
+
+    def to_attributes(self) -> dict[str, Attribute]:
+        default = ArrayFacts()
+        return {
+            f"tile.{key}": UnitAttr() if value is True else IntegerAttr(value, i64)
+            for key, value in asdict(self).items()
+            if value != getattr(default, key)
+        }
+
+    @classmethod
+    def of(cls, array: SSAValue) -> ArrayFacts:
+        attributes = argument_attributes(array)
+        found = {field.name: attributes.get(f"tile.{field.name}") for field in fields(cls)}
+        values: dict[str, Any] = {
+            key: value.value.data if isinstance(value, IntegerAttr) else True
+            for key, value in found.items()
+            if value is not None
+        }
+        return cls(**values)
+
+
+def argument_attributes(value: SSAValue) -> dict[str, Attribute]:
+    """The attributes of a function argument; other values have none."""
+    if isinstance(value, BlockArgument):
+        owner = value.block.parent_op()
+        if isinstance(owner, func.FuncOp) and owner.arg_attrs is not None:
+            attributes: DictionaryAttr = owner.arg_attrs.data[value.index]
+            return dict(attributes.data)
+    return {}
+
+
+def name_of(value: SSAValue) -> str | None:
+    name = argument_attributes(value).get(NAME)
+    return name.data if isinstance(name, StringAttr) else value.name_hint
