@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable
 
 from xdsl.dialects import func
@@ -9,18 +10,18 @@ from xdsl.dialects.builtin import ModuleOp
 
 from tilepipe.dialects import vdev
 from tilepipe.errors import Error, suggestion
-from tilepipe.targets.gluon import backend as gluon
-from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.program import Program
 from tilepipe.targets.target import Target, hardware
-from tilepipe.targets.tl import backend as tl
 
 Backend = Callable[[ModuleOp, int], Program]
 """Lowers a module in place, given the depth for loops that leave theirs open."""
 
-# The best comes first.
-_BACKENDS: dict[str, dict[str, Backend]] = {
-    "cuda": {"gluon": gluon.lower, "triton": tl.lower},
-    "rocm": {"triton": tl.lower},
+# For each kind, its back ends and their folders. The best comes first.
+_BACKENDS = {
+    "cuda": {"gluon": "gluon", "triton": "tl"},
+    "rocm": {"triton": "tl"},
+    "cce": {"cce": "cce"},
+    "llvm": {"cpu": "cpu"},
 }
 
 
@@ -38,4 +39,4 @@ def backend_for(function: func.FuncOp, name: str | None) -> tuple[str, Backend]:
         raise Error(
             f"{target.kind.data} targets have no back end {name!r}; {suggestion(chosen, backends)}"
         )
-    return chosen, backends[chosen]
+    return chosen, pkgutil.resolve_name(f"tilepipe.targets.{backends[chosen]}.backend:lower")

@@ -14,11 +14,11 @@ from tilepipe import dtypes
 from tilepipe.dialects import tile, vdev
 from tilepipe.dialects.builder import INDEX
 from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.dialects.queries import ops_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import Error
 from tilepipe.lowering.scheduler import DEFAULT_DEPTH
 from tilepipe.targets.backends import backend_for, set_target
-from tilepipe.targets.gpu.prepare import ops_of
 from tilepipe.targets.target import Target, config_for
 
 
@@ -54,7 +54,7 @@ class _GpuEmitter(Emitter):
         for argument in functions[0].args:
             is_array = isinstance(argument.type, MemRefType)
             if argument.type not in (INDEX, f32) and not (
-                is_array and tile.element_of(argument).name in dtypes.NAMES_IN_IR
+                is_array and tile.element_of(argument) in tile.ELEMENTS.values()
             ):
                 raise Error(
                     f"{describe_value(argument)} is {argument.type}; a kernel takes index, f32, "

@@ -8,17 +8,29 @@ from typing import Any
 from tilepipe import dtypes as _dtypes
 from tilepipe.compiled import CompiledKernel
 from tilepipe.definition import Kernel, kernel
-from tilepipe.errors import CapacityError, Error, RaceError, ScheduleError
+from tilepipe.errors import CapacityError, Error, PerformanceWarning, RaceError, ScheduleError
 from tilepipe.language import (
+    abs,
+    arange,
+    atomic_add,
     cdiv,
+    cumsum,
+    exp,
+    exp2,
     full,
     grid,
     load,
+    log,
     maximum,
     minimum,
     pipeline,
+    rsqrt,
+    sigmoid,
+    sqrt,
     step,
     store,
+    tanh,
+    where,
     zeros,
 )
 from tilepipe.targets.target import Target
@@ -27,6 +39,9 @@ __version__ = "0.1.0"
 
 float16 = _dtypes.numpy_type("float16")
 float32 = _dtypes.numpy_type("float32")
+int8 = _dtypes.numpy_type("int8")
+uint8 = _dtypes.numpy_type("uint8")
+int32 = _dtypes.numpy_type("int32")
 bfloat16: Any
 
 __all__ = [
@@ -34,28 +49,57 @@ __all__ = [
     "CompiledKernel",
     "Error",
     "Kernel",
+    "PerformanceWarning",
     "RaceError",
     "ScheduleError",
     "Target",
+    "abs",
+    "arange",
+    "atomic_add",
     "bfloat16",
     "cdiv",
+    "cumsum",
+    "exp",
+    "exp2",
     "float16",
     "float32",
     "full",
     "grid",
     "inf",
+    "int8",
+    "int32",
     "kernel",
     "load",
+    "log",
     "maximum",
     "minimum",
     "pipeline",
+    "rsqrt",
+    "sigmoid",
+    "sqrt",
     "step",
     "store",
+    "tanh",
+    "uint8",
+    "where",
     "zeros",
 ]
+
+
+_LAZY = {
+    "TargetKind": "targets.kinds",
+    "VirtualDevice": "targets.virtual_device",
+    "list_tags": "targets.tags",
+    "register_tag": "targets.tags",
+    "compile": "importing",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name == "bfloat16":
         return _dtypes.numpy_type(name)
+    if name in _LAZY:
+        import pkgutil
+
+        return pkgutil.resolve_name(f"tilepipe.{_LAZY[name]}:{name}")
     raise AttributeError(f"module 'tilepipe' has no attribute {name!r}")

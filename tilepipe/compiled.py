@@ -11,9 +11,19 @@ from tilepipe.targets.target import Target, architecture
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
-    from tilepipe.compiler import Request, Variant
+    from tilepipe.compiler import Request
     from tilepipe.runtime.arguments import Argument
-    from tilepipe.runtime.launcher import Launcher
+    from tilepipe.targets.program import Program
+    from tilepipe.variants import Variant
+
+
+class Report(str):
+    """Text that a notebook or a prompt shows as it is, without quotes."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 class CompiledKernel:
@@ -22,32 +32,28 @@ class CompiledKernel:
 
     __module__ = "tilepipe"
 
-    def __init__(self, request: Request, variant: Variant) -> None:
-        from tilepipe.targets.gpu.toolchain import triton_version
-
+    def __init__(self, request: Request, variant: Variant[Any]) -> None:
         self._request, self._variant = request, variant
-        self._launchers: dict[object, Launcher] = {}
-        if triton_version() is not None:
-            _ = variant.binary  # So that its errors come from compile().
+        self._program: Program = variant.program
 
     def __repr__(self) -> str:
-        name, chip = self._variant.program.entry, architecture(self.target)
+        name, chip = self._program.entry, architecture(self.target)
         return f"<tilepipe kernel {name}, compiled by {self.backend} for {chip}>"
 
     @property
     def source(self) -> str:
-        """A standalone Python file with a `launch` function."""
-        return self._variant.program.source
+        """The emitted text. For a GPU it is a standalone Python file with a `launch` function."""
+        return self._program.source
 
     @property
     def ir(self) -> ModuleOp:
         """The xDSL module that the source was written from."""
-        return self._variant.program.module
+        return self._program.module
 
     @property
     def binary(self) -> bytes:
         """The cubin or hsaco."""
-        return self._variant.binary.code
+        return self._variant.code
 
     @property
     def backend(self) -> str:
@@ -59,38 +65,29 @@ class CompiledKernel:
 
     def explain(self) -> str:
         """The schedule, how each load and product is done and why, and the resources used."""
-        from tilepipe.report import report
+        return Report("\n".join(self._variant.report()))
 
-        return report(self._variant)
+    @property
+    def attributes(self) -> Any:
+        """A GPU kernel's resources, as cuda.core's `KernelAttributes` gives them."""
+        return self._variant.attributes
+
+    def occupancy(self) -> Any:
+        """How many blocks of a GPU kernel fit on a multiprocessor, and what limits them."""
+        return self._variant.occupancy()
 
     def __call__(self, /, *args: Any, **named: Any) -> None:
-        """Run on the GPU that the arrays are on, on the current stream. It never simulates."""
-        from tilepipe.runtime import devices
-        from tilepipe.runtime.arguments import arrays_among
-        from tilepipe.runtime.launcher import Launcher
-
+        """Run on the device that the arrays are on, on the current stream. It never simulates."""
         arguments = self._accept(args, named)
-        arrays = arrays_among(arguments)
-        device = devices.device_of(arrays, "use k.simulate(...) to run on the CPU")
-        if device.architecture != (wanted := architecture(self.target)):
-            raise Error(
-                f"this kernel was compiled for {wanted} and the arrays are on a GPU of "
-                f"{device.architecture}; compile it with target={device.target()}"
-            )
-        variant = self._variant_for(arguments)
-        with device.activate():
-            if (launcher := self._launchers.get((device, variant.facts))) is None:
-                launcher = Launcher(variant.program, variant.binary)
-                self._launchers[device, variant.facts] = launcher
-            launcher.launch(list(arguments.values()), devices.launch_stream(device, arrays))
+        self._variant_for(arguments).launch(arguments)
 
-    def simulate(self, /, *args: Any, source: str | None = None, **named: Any) -> None:
+    def simulate(self, /, *args: Any, source: str | None = None, **named: Any) -> Any:
         """Run the emitted source on the CPU, writing into the arrays.
 
         Raises RaceError on a race, a deadlock or an access out of bounds. `source` runs an edited
         copy of `self.source` instead.
         """
-        self._simulate(self._accept_on_host(args, named), source)
+        return self._simulate(self._accept_on_host(args, named), source)
 
     def check(self, /, *args: Any, **named: Any) -> None:
         """Simulate, and compare with the sequential kernel; raise if they differ.
@@ -102,18 +99,16 @@ class CompiledKernel:
         arguments, request = self._accept_on_host(args, named), self._request
         compare_with_sequential(request.module, arguments, request.written, self._simulate)
 
-    def _simulate(self, arguments: Mapping[str, Argument], source: str | None = None) -> None:
+    def _simulate(self, arguments: Mapping[str, Argument], source: str | None = None) -> Any:
         from tilepipe.runtime.arrays import Array
-        from tilepipe.sim.gpu import simulate
         from tilepipe.sim.ir.interpreter import check_indices
 
-        program = (self._variant_for(arguments) if source is None else self._variant).program
+        variant = self._variant_for(arguments) if source is None else self._variant
         values = {k: v.as_numpy() if isinstance(v, Array) else v for k, v in arguments.items()}
         check_indices(self._request.module, list(values.values()))
-        text = program.source if source is None else source
-        simulate(self.backend, text, values, self._request.written)
+        return variant.simulate(values, source)
 
-    def _variant_for(self, arguments: Mapping[str, Argument]) -> Variant:
+    def _variant_for(self, arguments: Mapping[str, Argument]) -> Variant[Any]:
         from tilepipe.runtime.arguments import facts_of
 
         pairs = zip(map(facts_of, arguments.values()), self._variant.facts)

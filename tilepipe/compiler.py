@@ -1,48 +1,28 @@
-"""Drives a compile: one trace of the kernel, and a variant for each layout of its arrays."""
+"""Drives a compile: one sequential kernel, and a variant for each layout of its arrays."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, IntegerAttr, ModuleOp, i64
+from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 
 from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.locations import place_of
-from tilepipe.errors import CapacityError, Error
-from tilepipe.frontend.observations import Observations
-from tilepipe.frontend.source import FunctionSource
-from tilepipe.frontend.trace import ParameterType, trace_kernel
+from tilepipe.dialects.queries import ops_of
+from tilepipe.errors import CapacityError, Error, PerformanceWarning, ScheduleError
+from tilepipe.frontend.trace import ParameterType
+from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.rewriting import pipelined_loops
 from tilepipe.lowering.scheduler import DEFAULT_DEPTH
-from tilepipe.runtime.arguments import Argument, facts_of, type_of
+from tilepipe.options import Options
+from tilepipe.runtime.arguments import Argument, facts_of
 from tilepipe.targets.backends import backend_for, set_target
-from tilepipe.targets.gpu import toolchain
-from tilepipe.targets.gpu.prepare import NUM_WARPS, check_warps, chip_of, ops_of
-from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.gpu.options import set_gpu_options
 from tilepipe.targets.target import Target
-
-
-@dataclass(frozen=True)
-class Variant:
-    facts: Sequence[tile.ArrayFacts]
-    program: Program
-
-    @cached_property
-    def binary(self) -> toolchain.Binary:
-        if toolchain.triton_version() is None:
-            raise Error("a binary needs Triton, which runs on Linux; `pip install triton` there")
-        binary, chip = toolchain.build(self.program), chip_of(self.program.module)
-        if binary.shared_bytes > (limit := chip.option("scopes")[tile.SHARED]):
-            raise CapacityError(
-                f"the compiled kernel needs {binary.shared_bytes:,} bytes of shared memory, and "
-                f"{chip.option('arch')} has {limit:,}; use a smaller depth or smaller tiles",
-                place_of(self.program.module),
-            )
-        return binary
+from tilepipe.variants import Variant
 
 
 @dataclass(frozen=True)
@@ -53,52 +33,50 @@ class Request:
     written: Sequence[str]
     target: Target
     backend: str
-    observations: Observations
-    _variants: dict[object, Variant] = field(default_factory=dict)
+    strict: bool
+    _variants: dict[object, Variant[Any]] = field(default_factory=dict)
 
     @staticmethod
     def of(
-        source: FunctionSource,
-        arguments: Mapping[str, Argument],
-        constants: Mapping[str, Any],
-        target: Target,
-        backend: str | None,
+        module: ModuleOp, types: Mapping[str, ParameterType], target: Target, options: Options
     ) -> Request:
-        types = {name: type_of(argument) for name, argument in arguments.items()}
-        observations = Observations()
-        own = {name: value for name, value in constants.items() if source.is_local(name)}
-        module = trace_kernel(source, types, own, observations)
+        """`module` has one function, with one `tile.grid` and an argument for each of `types`."""
         (function,) = ops_of(module, func.FuncOp)
         set_target(function, target)
-        if (warps := constants.get("num_warps")) is not None:
-            function.attributes[NUM_WARPS] = IntegerAttr(check_warps(warps, function), i64)
-        stored = {store.array for store in ops_of(module, tile.StoreOp)}
+        backend, _ = backend_for(function, options.backend)
+        set_gpu_options(function, options.num_warps, options.warp_specialize)
+        stored = written_buffers(function)
         written = [name for name, value in zip(types, function.args) if value in stored]
-        chosen, _ = backend_for(function, backend)
-        return Request(module, types, written, target, chosen, observations)
+        return Request(module, types, written, target, backend, options.strict)
 
-    def variant_for(self, arguments: Mapping[str, Argument]) -> Variant:
-        facts = tuple(map(facts_of, arguments.values()))
+    def variant_for(self, arguments: Mapping[str, Argument]) -> Variant[Any]:
+        return self.variant_assuming(tuple(map(facts_of, arguments.values())))
+
+    def variant_assuming(self, facts: tuple[tile.ArrayFacts, ...]) -> Variant[Any]:
         if facts not in self._variants:
-            self._variants[facts] = self._build(facts)
+            variant = self._deepest_that_fits(facts)
+            losses = variant.losses()
+            if losses and self.strict:
+                way_out = "\nWithout strict=True this is a warning."
+                raise ScheduleError(losses[0].message + way_out, losses[0].place)
+            for remark in (*losses, *variant.warnings()):
+                _warn(remark)
+            self._variants[facts] = variant
         return self._variants[facts]
 
-    def _build(self, facts: Sequence[tile.ArrayFacts]) -> Variant:
-        """Loops that leave their depth open get the deepest that fits."""
+    def _deepest_that_fits(self, facts: Sequence[tile.ArrayFacts]) -> Variant[Any]:
+        """That is for the loops that leave their depth open."""
         is_open = any(
             pipe.NUM_STAGES not in loop.attributes for loop in pipelined_loops(self.module)
         )
         for depth in range(DEFAULT_DEPTH, 1, -1) if is_open else ():
             try:
-                variant = self._lower(facts, depth)
-                if toolchain.triton_version() is not None:
-                    _ = variant.binary
-                return variant
+                return self._build(facts, depth)
             except CapacityError:
                 continue
-        return self._lower(facts, 1)
+        return self._build(facts, 1)
 
-    def _lower(self, facts: Sequence[tile.ArrayFacts], default_depth: int) -> Variant:
+    def _build(self, facts: Sequence[tile.ArrayFacts], default_depth: int) -> Variant[Any]:
         module = self.module.clone()
         (function,) = ops_of(module, func.FuncOp)
         function.arg_attrs = ArrayAttr(
@@ -106,4 +84,13 @@ class Request:
             for argument, known in zip(function.args, facts)
         )
         _, lower = backend_for(function, self.backend)
-        return Variant(facts, lower(module, default_depth))
+        program = lower(module, default_depth)
+        variant = Variant.class_for(self.target)(facts, program, self.target, self.written)
+        variant.build()
+        return variant
+
+
+def _warn(remark: Error) -> None:
+    """At the line of the kernel that it is about."""
+    file, line = (remark.place.file, remark.place.line) if remark.place else ("<kernel>", 1)
+    warnings.warn_explicit(remark.message, PerformanceWarning, file, line)

@@ -10,14 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from tilepipe.compiled import CompiledKernel
 from tilepipe.errors import Error
-from tilepipe.frontend.observations import snapshot
+from tilepipe.frontend.observations import Observations, snapshot
 from tilepipe.frontend.source import FunctionSource
+from tilepipe.options import Options
 from tilepipe.targets.target import Target
 
 if TYPE_CHECKING:
     from tilepipe.runtime.arguments import Argument
 
 _OPTIONS = ("target", "backend")
+_FLAGS = ("warp_specialize", "strict")
+"""Options, unless the kernel has parameters of these names."""
 _MAX_REMEMBERED = 256
 
 
@@ -41,7 +44,7 @@ class Kernel:
             raise Error(f"@tp.kernel goes directly on a `def`, not on {function!r}")
         self._source = FunctionSource.of(function)
         self._signature = inspect.signature(function, follow_wrapped=False)
-        self._launched: dict[object, CompiledKernel] = {}
+        self._launched: dict[object, tuple[CompiledKernel, Observations]] = {}
         functools.update_wrapper(self, function)
         parameters = self._source.definition.args
         for parameter in filter(None, (parameters.vararg, parameters.kwarg)):
@@ -67,10 +70,11 @@ class Kernel:
 
         `target` defaults to the current target, or else to the GPU that the arrays are on.
         `backend` is "gluon" or "triton", and defaults to the target's best. Besides the kernel's
-        own constants, `num_warps` sets the size of a block.
+        own constants, `num_warps` sets the size of a block, `warp_specialize=True` gives the loads
+        a warp of their own, and `strict=True` makes any loss of the schedule an error.
         """
         arguments, constants = self._bind(args, constants)
-        return self._compile(arguments, constants, self._target(arguments, target), backend)
+        return self._compile(arguments, constants, self._target(arguments, target), backend)[0]
 
     def __call__(
         self, *args: Any, target: Any = None, backend: str | None = None, **constants: Any
@@ -82,12 +86,12 @@ class Kernel:
         chosen = self._target(arguments, target, way_out)
         types = tuple((type_of(value), facts_of(value)) for value in arguments.values())
         key = (types, snapshot(constants), str(chosen), backend)
-        compiled = self._launched.get(key)
-        if compiled is None or not compiled._request.observations.still_hold():
+        known = self._launched.get(key)
+        if known is None or not known[1].still_hold():
             if len(self._launched) >= _MAX_REMEMBERED:
                 self._launched.clear()
-            compiled = self._launched[key] = self._compile(arguments, constants, chosen, backend)
-        compiled(*arguments.values())
+            known = self._launched[key] = self._compile(arguments, constants, chosen, backend)
+        known[0](*arguments.values())
 
     def _bind(
         self, args: Sequence[Any], keywords: Mapping[str, Any]
@@ -95,13 +99,13 @@ class Kernel:
         from tilepipe.runtime.arguments import describe_argument
 
         parameters, own = self._signature.parameters, dict(keywords)
-        option = {} if "num_warps" in parameters else {"num_warps": own.pop("num_warps", None)}
+        options = {k: own.pop(k, None) for k in ("num_warps", *_FLAGS) if k not in parameters}
         try:
             bound = self._signature.bind(*args, **own)
         except TypeError as error:
             raise Error(f"{self.__name__}{self._signature}: {error}") from None
         bound.apply_defaults()
-        arguments, constants = {}, option
+        arguments, constants = {}, options
         for name, value in bound.arguments.items():
             if parameters[name].kind is inspect.Parameter.KEYWORD_ONLY:
                 constants[name] = value
@@ -131,8 +135,18 @@ class Kernel:
         constants: Mapping[str, Any],
         target: Target,
         backend: str | None,
-    ) -> CompiledKernel:
+    ) -> tuple[CompiledKernel, Observations]:
         from tilepipe.compiler import Request
+        from tilepipe.frontend.trace import trace_kernel
+        from tilepipe.runtime.arguments import type_of
 
-        request = Request.of(self._source, arguments, constants, target, backend)
-        return CompiledKernel(request, request.variant_for(arguments))
+        types = {name: type_of(argument) for name, argument in arguments.items()}
+        own = {
+            name: value for name, value in constants.items() if name in self._signature.parameters
+        }
+        observations = Observations()
+        module = trace_kernel(self._source, types, own, observations)
+        flags = {k: bool(constants[k]) for k in _FLAGS if k not in self._signature.parameters}
+        options = Options(backend, num_warps=constants.get("num_warps"), **flags)
+        request = Request.of(module, types, target, options)
+        return CompiledKernel(request, request.variant_for(arguments)), observations

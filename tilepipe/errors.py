@@ -73,6 +73,12 @@ class InvalidValueError(Error, ValueError):
     """A bad target or device description. TVM's users catch these as ValueError."""
 
 
+class PerformanceWarning(UserWarning):
+    """A kernel is right, but slower than it was asked to be: it spills, or lost its schedule."""
+
+    __module__ = "tilepipe"
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message about a mistyped `word`: the nearest name, or else all of them."""
     names = sorted(known)

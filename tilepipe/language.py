@@ -25,9 +25,12 @@ def pipeline(*bounds: int, depth: int | None = None) -> Iterable[int]:
 
 
 def step(
-    name: str, stage: int | None = None, order: int | None = None
+    name: str, stage: int | Sequence[int] | None = None, order: int | Sequence[int] | None = None
 ) -> AbstractContextManager[None]:
-    """A named component of the enclosing pipeline. Names bound inside it stay visible."""
+    """A named component of the enclosing pipeline. Names bound inside it stay visible.
+
+    Around an inner pipeline, three stages and orders place its prologue, body and epilogue.
+    """
     raise OutsideKernelError("step")
 
 
@@ -36,11 +39,12 @@ def load(
     offsets: Sequence[int] | int,
     shape: Sequence[int] | int,
     fill: float = 0,
-    scope: str | None = None,
+    scope: Any = None,
 ) -> Any:
     """The tile at `offsets`, one per axis; `shape` covers the last axes.
 
-    Elements outside the array read as `fill`. `scope` is "shared" or "local" (registers).
+    Elements outside the array read as `fill`. `scope` is a VirtualDevice, or a name such as
+    "shared" or "local" (registers).
     """
     raise OutsideKernelError("load")
 
@@ -48,6 +52,16 @@ def load(
 def store(array: Any, offsets: Sequence[int] | int, tile: Any) -> None:
     """Write a tile, cast to the array's dtype. Elements outside the array are dropped."""
     raise OutsideKernelError("store")
+
+
+def atomic_add(array: Any, offsets: Sequence[int] | int, tile: Any) -> None:
+    """As `store`, but adds the tile. Any blocks may add to one element, in any order."""
+    raise OutsideKernelError("atomic_add")
+
+
+def arange(n: int) -> Any:
+    """The int32 tile 0, 1, ..., n - 1."""
+    raise OutsideKernelError("arange")
 
 
 def zeros(shape: Sequence[int] | int, dtype: Any) -> Any:
@@ -68,6 +82,56 @@ def maximum(a: Any, b: Any) -> Any:
 def minimum(a: Any, b: Any) -> Any:
     """As `numpy.minimum`."""
     raise OutsideKernelError("minimum")
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """As `numpy.where`."""
+    raise OutsideKernelError("where")
+
+
+def cumsum(x: Any, axis: int | None = None) -> Any:
+    """As `numpy.cumsum`. A tile of more than one axis needs `axis`."""
+    raise OutsideKernelError("cumsum")
+
+
+def abs(x: Any) -> Any:
+    """As `numpy.abs`."""
+    raise OutsideKernelError("abs")
+
+
+def exp(x: Any) -> Any:
+    """As `numpy.exp`."""
+    raise OutsideKernelError("exp")
+
+
+def exp2(x: Any) -> Any:
+    """As `numpy.exp2`."""
+    raise OutsideKernelError("exp2")
+
+
+def log(x: Any) -> Any:
+    """As `numpy.log`."""
+    raise OutsideKernelError("log")
+
+
+def sqrt(x: Any) -> Any:
+    """As `numpy.sqrt`."""
+    raise OutsideKernelError("sqrt")
+
+
+def tanh(x: Any) -> Any:
+    """As `numpy.tanh`."""
+    raise OutsideKernelError("tanh")
+
+
+def rsqrt(x: Any) -> Any:
+    """`1 / sqrt(x)`."""
+    raise OutsideKernelError("rsqrt")
+
+
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    raise OutsideKernelError("sigmoid")
 
 
 def cdiv(a: int, b: int) -> int:

@@ -8,6 +8,7 @@ from xdsl.ir import Operation
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import CapacityError
 from tilepipe.lowering.pipeliner import expand_loops, ring_loops
 from tilepipe.lowering.placement import place_memory
@@ -22,12 +23,12 @@ from tilepipe.targets.gluon.products import LeaveProductsInFlight, choose_units,
 from tilepipe.targets.gluon.writer import GluonWriter
 from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
-from tilepipe.targets.gpu.prepare import chip_of, choose_warps, finish, ops_of, prepare
-from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.gpu.prepare import choose_warps, finish, prepare
+from tilepipe.targets.gpu.program import GpuProgram
 from tilepipe.targets.gpu.summary import data_slots, size_in_bytes, summarize
 
 
-def lower(module: ModuleOp, default_depth: int) -> Program:
+def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     num_warps = choose_warps(module)
     revisited = hazards.revisited_arrays(module)
     prepare(module)

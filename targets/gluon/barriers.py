@@ -15,11 +15,11 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.plan import LoopPlan
 from tilepipe.lowering.rewriting import is_pipelined
 from tilepipe.lowering.rings import loop_trip
 from tilepipe.targets.gluon.queues import TMA
-from tilepipe.targets.gpu.prepare import ops_of
 
 
 class SignalTmaCopies(RewritePattern):

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.targets.gluon.layouts import is_swizzled
 from tilepipe.targets.gluon.queues import CP_ASYNC, TMA, has_queue
-from tilepipe.targets.gpu.prepare import ops_of
 from tilepipe.targets.gpu.summary import note
 
 FULL_WIDTH = 16

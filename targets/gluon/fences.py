@@ -13,11 +13,11 @@ from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.effects import touches_of
 from tilepipe.targets.gluon.products import buffer_under
 from tilepipe.targets.gluon.queues import CP_ASYNC, WGMMA
 from tilepipe.targets.gpu.hazards import sync_before
-from tilepipe.targets.gpu.prepare import ops_of
 
 Touches = set[tuple[SSAValue, bool]]
 """Buffers in shared memory, each with whether it is written."""

@@ -9,7 +9,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
-from tilepipe.targets.gpu.prepare import ops_of
+from tilepipe.dialects.queries import ops_of
 
 _HARMLESS = (
     *("arith.constant", "arith.addi", "arith.subi", "arith.muli", "arith.minsi", "arith.maxsi"),

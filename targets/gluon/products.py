@@ -10,10 +10,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.queues import WGMMA, has_queue
-from tilepipe.targets.gpu.prepare import ops_of
 from tilepipe.targets.gpu.summary import note
 
 MMA, FMA = "mma", "fma"

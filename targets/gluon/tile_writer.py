@@ -12,11 +12,11 @@ from xdsl.ir import Operation, SSAValue
 
 from tilepipe import dtypes
 from tilepipe.dialects import tile
+from tilepipe.dialects.queries import ops_of
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.copies import access_width, contiguous_axis
 from tilepipe.targets.gluon.layouts import Layout
 from tilepipe.targets.gluon.products import FMA, MMA
-from tilepipe.targets.gpu.prepare import ops_of
 from tilepipe.targets.gpu.text import Expr, call, infix, number
 from tilepipe.targets.gpu.writer import Bound, KernelWriter, mask_of
 

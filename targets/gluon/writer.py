@@ -7,11 +7,11 @@ from xdsl.ir import SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
+from tilepipe.dialects.queries import ops_of
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.layouts import Layout
 from tilepipe.targets.gluon.queues import CP_ASYNC
 from tilepipe.targets.gluon.tile_writer import TileWriter
-from tilepipe.targets.gpu.prepare import ops_of
 from tilepipe.targets.gpu.summary import size_in_bytes
 from tilepipe.targets.gpu.text import Expr, call, infix, number
 from tilepipe.targets.gpu.writer import TRITON_TYPES

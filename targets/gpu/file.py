@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from xdsl.dialects.builtin import MemRefType, ModuleOp
 from xdsl.ir import Operation, SSAValue
 
-from tilepipe import dtypes
 from tilepipe.dialects import tile
-from tilepipe.targets.gpu.prepare import chip_of, ops_of
-from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, Program
+from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, GpuProgram
 from tilepipe.targets.gpu.scalars import ScalarWriter
 from tilepipe.targets.gpu.summary import where
 from tilepipe.targets.gpu.text import Expr, Lines, call, chain, comment_text
@@ -41,7 +40,7 @@ def check_array(name, array, dtype, rank, unit_axis=None, alignment=1, size_mult
 
 def assemble(
     module: ModuleOp, writer: KernelWriter, backend: str, schedule: Sequence[str]
-) -> Program:
+) -> GpuProgram:
     writer.write_function()
     function = writer.function
     out = Lines()
@@ -58,8 +57,14 @@ def assemble(
     out.lines += ["", ""]
     _write_launch(out, writer)
     source = "\n".join([*out.lines, "", "", _CHECK_ARRAY])
-    return Program(
-        backend, module, source, writer.entry, writer.parameters, writer.num_warps, schedule
+    return GpuProgram(
+        backend=backend,
+        module=module,
+        source=source,
+        entry=writer.entry,
+        schedule=schedule,
+        parameters=writer.parameters,
+        num_warps=writer.num_warps,
     )
 
 
@@ -133,7 +138,7 @@ def _write_launch(out: Lines, writer: KernelWriter) -> None:
 
 
 def _assumptions(array: SSAValue) -> list[str]:
-    dtype = dtypes.NAMES_IN_IR[tile.element_of(array).name]
+    dtype = tile.dtype_of(array)
     facts, default = vars(tile.ArrayFacts.of(array)), vars(tile.ArrayFacts())
     assumed = [f"{key}={value}" for key, value in facts.items() if value != default[key]]
     return [f'"{dtype}"', f"rank={len(tile.shape_of(array))}", *assumed]

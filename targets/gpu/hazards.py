@@ -12,11 +12,11 @@ from xdsl.rewriter import InsertPoint
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.accesses import indices_of
 from tilepipe.lowering.analysis.effects import touches_of
 from tilepipe.lowering.analysis.overlap import Overlap
 from tilepipe.lowering.analysis.spans import SpanAnalysis
-from tilepipe.targets.gpu.prepare import ops_of
 
 
 def revisited_arrays(root: Operation) -> set[SSAValue]:

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from numbers import Integral
-from typing import Any, TypeVar
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
-from xdsl.ir import Operation
 from xdsl.transforms.common_subexpression_elimination import cse
 from xdsl.transforms.dead_code_elimination import dce
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.locations import place_of
-from tilepipe.dialects.vdev import TargetAttr, target_of
+from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import CapacityError, Error
 from tilepipe.lowering.division import ExpandRoundingDivision
@@ -23,21 +19,9 @@ from tilepipe.lowering.folding import FoldIndexArithmetic
 from tilepipe.lowering.pipeliner import outline_loops
 from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern
+from tilepipe.targets.gpu.options import NUM_WARPS, check_warps
 
-OpT = TypeVar("OpT")
-
-NUM_WARPS = "tile.num_warps"
 MIN_PRODUCT_SIZE = 16
-
-
-def ops_of(root: Operation, kind: type[OpT]) -> Iterator[OpT]:
-    return iter([op for op in root.walk() if isinstance(op, kind)])
-
-
-def chip_of(root: Operation) -> TargetAttr:
-    target = next(filter(None, map(target_of, ops_of(root, tile.GridOp))), None)
-    assert target is not None
-    return target
 
 
 def prepare(module: ModuleOp) -> None:
@@ -82,13 +66,6 @@ def _check_tiles(module: ModuleOp) -> None:
                     f"here is {min(sizes)}; use a larger tile (the arrays may be smaller)",
                     place_of(op),
                 )
-
-
-def check_warps(warps: Any, function: func.FuncOp) -> int:
-    allowed = [2**n for n in range(6) if 2**n * chip_of(function).option("warp_size") <= 1024]
-    if not isinstance(warps, Integral) or warps not in allowed:
-        raise Error(f"num_warps is {warps!r}; choose from {allowed}")
-    return int(warps)
 
 
 def choose_warps(module: ModuleOp) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import ModuleOp
+from tilepipe.targets.program import Program
 
 LAUNCH_OPTIONS = {"num_stages": 1, "enable_fp_fusion": True}
 """Triton pipelines only the loops that ask for it, and its default for fusion is due to change."""
@@ -23,14 +23,7 @@ class Parameter:
     """For a TMA descriptor: the expression for its shared-memory layout."""
 
 
-@dataclass(frozen=True)
-class Program:
-    backend: str
-    module: ModuleOp
-    source: str
-    entry: str
-    """The name of the device function in `source`."""
+@dataclass(frozen=True, kw_only=True)
+class GpuProgram(Program):
     parameters: Sequence[Parameter]
     num_warps: int
-    schedule: Sequence[str]
-    """The lines of the report that describe the loops."""

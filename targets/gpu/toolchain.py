@@ -16,10 +16,10 @@ from typing import Any
 
 from tilepipe import emitted
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import chip_of
 from tilepipe.errors import Error
 from tilepipe.targets.gpu import cache
-from tilepipe.targets.gpu.prepare import chip_of
-from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, Program
+from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, GpuProgram
 
 _CACHE_FORMAT = 1
 
@@ -50,7 +50,7 @@ def triton_version() -> str | None:
     return None
 
 
-def build(program: Program) -> Binary:
+def build(program: GpuProgram) -> Binary:
     # The source is all that Triton sees of the kernel, its constants and tilepipe's version.
     settings = sorted(
         (name, value)
@@ -69,7 +69,7 @@ def build(program: Program) -> Binary:
     return binary
 
 
-def triton_source(program: Program, namespace: dict[str, Any]) -> Any:
+def triton_source(program: GpuProgram, namespace: dict[str, Any]) -> Any:
     """The device function with its signature, as `triton.compile` takes it."""
     from triton.compiler import ASTSource
     from triton.experimental.gluon._runtime import GluonASTSource
@@ -90,7 +90,7 @@ def triton_source(program: Program, namespace: dict[str, Any]) -> Any:
     return kind(function, signature, {}, hints)
 
 
-def triton_options(program: Program) -> tuple[Any, dict[str, Any]]:
+def triton_options(program: GpuProgram) -> tuple[Any, dict[str, Any]]:
     """The target and the options, as `triton.compile` takes them."""
     from triton.backends.compiler import GPUTarget
 
@@ -101,7 +101,7 @@ def triton_options(program: Program) -> tuple[Any, dict[str, Any]]:
     return target, {"num_warps": program.num_warps, **LAUNCH_OPTIONS}
 
 
-def _run_stages(program: Program) -> tuple[dict[str, Any], dict[str, Any]]:
+def _run_stages(program: GpuProgram) -> tuple[dict[str, Any], dict[str, Any]]:
     """What each of Triton's stages gives, and their metadata.
 
     `triton.compile` does the same behind a cache of its own, whose key takes a third of a second
@@ -129,7 +129,7 @@ def _run_stages(program: Program) -> tuple[dict[str, Any], dict[str, Any]]:
     return outputs, metadata
 
 
-def _compile(program: Program) -> Binary:
+def _compile(program: GpuProgram) -> Binary:
     with emitted.TRITON_LOCK:
         try:
             _quieten_exit()

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from xdsl.dialects import func, scf, ub
-from xdsl.dialects.builtin import FloatAttr, MemRefType, f32
+from xdsl.dialects.builtin import MemRefType, f32
 from xdsl.ir import Operation, SSAValue
 
-from tilepipe import dtypes
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import INDEX, constant_of
 from tilepipe.dialects.locations import place_of
@@ -165,7 +164,7 @@ class KernelWriter(ScalarWriter):
         return call(f"{self.language}.where", True, variable, variable)
 
     def dtype(self, value: SSAValue) -> str:
-        return f"{self.language}.{dtypes.NAMES_IN_IR[tile.element_of(value).name]}"
+        return f"{self.language}.{tile.dtype_of(value)}"
 
     def window(self, op: tile.WindowOp, ranges: Sequence[Expr]) -> tuple[Expr, list[Bound]]:
         """The pointers and the bounds of an access, given its tile's indices along each axis."""
@@ -205,7 +204,7 @@ class KernelWriter(ScalarWriter):
         parts = [chain("+", terms) for terms in (corner, spread) if terms]
         return chain("+", [self.pointer(array), *parts]), bounds
 
-    def fill(self, fill: FloatAttr | None) -> str:
+    def fill(self, fill: tile.Fill | None) -> str:
         return f"other={self.literal(0.0 if fill is None else fill.value.data)}"
 
     def func_return(self, op: func.ReturnOp) -> None:

@@ -15,6 +15,7 @@ from xdsl.ir import SSAValue, Use
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import dissolve
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.plan import LoopPlan
 from tilepipe.lowering.pipeliner import expand_loops
@@ -23,13 +24,13 @@ from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
-from tilepipe.targets.gpu.prepare import chip_of, choose_warps, finish, ops_of, prepare
-from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.gpu.prepare import choose_warps, finish, prepare
+from tilepipe.targets.gpu.program import GpuProgram
 from tilepipe.targets.gpu.summary import note, summarize
 from tilepipe.targets.tl.writer import HANDED_OVER, TlWriter
 
 
-def lower(module: ModuleOp, default_depth: int) -> Program:
+def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     num_warps = choose_warps(module)
     _check_scopes(module)
     _check_transposes(module)

@@ -198,10 +198,10 @@ def test_variants_keep_the_constants_that_the_kernel_was_compiled_with():
         tp.store(out, 0, tp.load(x, 0, 32) * scale[0])
 
     x, out = integers(64), np.empty(32, np.float16)
-    k = scaled.compile(x, out, target=A100)
-    assert k._request.observations.still_hold()
+    k, observations = scaled._compile(*scaled._bind((x, out), {}), tp.Target(A100), None)
+    assert observations.still_hold()
     scale[0] = 3.0
-    assert not k._request.observations.still_hold()
+    assert not observations.still_hold()
     k.simulate(x[::2], out)
     np.testing.assert_array_equal(out, x[::2] * 2)
 

@@ -45,7 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tilepipe.targets.gpu.toolchain import triton_version
 
     target = Target(options.target)
     kernels = _kernels_in(options.file, options.kernel)
@@ -71,9 +70,8 @@ def run(options: argparse.Namespace) -> None:
         )
         print(compiled.explain())
         print("for arguments like", ", ".join(map(describe_example, arguments, arguments.values())))
-        files[f"{name}.py"] = compiled.source.encode()
-        if triton_version() is not None:
-            files[f"{name}.{compiled._variant.binary.extension}"] = compiled.binary
+        for extension, data in compiled._variant.files().items():
+            files[f"{name}.{extension}"] = data.encode() if isinstance(data, str) else data
     if options.output is not None:
         _write({options.output / name: data for name, data in files.items()}, options.output)
 

@@ -6,14 +6,12 @@ import operator
 from numbers import Integral, Real
 from typing import Any
 
-from xdsl.dialects.builtin import IndexType, MemRefType, bf16, f16, f32
+from xdsl.dialects.builtin import IndexType, MemRefType
 from xdsl.ir import Attribute, SSAValue
 
 from tilepipe import dtypes
 from tilepipe.dialects import tile
 from tilepipe.errors import Error
-
-_ELEMENTS: dict[str, Attribute] = {"float16": f16, "bfloat16": bf16, "float32": f32}
 
 
 def is_array(value: object) -> bool:
@@ -46,7 +44,7 @@ def is_run_time(value: object) -> bool:
 
 
 def dtype_name(value: SSAValue) -> str:
-    return dtypes.NAMES_IN_IR[tile.element_of(value).name]
+    return tile.dtype_of(value)
 
 
 def describe(value: object) -> str:
@@ -62,9 +60,9 @@ def describe(value: object) -> str:
 
 
 def element_type(dtype: object) -> Attribute:
-    if (name := dtypes.name_of(dtype)) not in _ELEMENTS:
-        raise Error(f"{name} is not a supported dtype; use {', '.join(_ELEMENTS)}")
-    return _ELEMENTS[name]
+    if (name := dtypes.name_of(dtype)) not in tile.ELEMENTS:
+        raise Error(f"{name} is not a supported dtype; use {', '.join(tile.ELEMENTS)}")
+    return tile.ELEMENTS[name]
 
 
 def constant_integer(value: Any, what: str) -> int:

@@ -12,7 +12,7 @@ from tilepipe import emitted
 from tilepipe.errors import Error
 from tilepipe.runtime import cuda
 from tilepipe.runtime.arguments import Argument
-from tilepipe.targets.gpu.program import Program
+from tilepipe.targets.gpu.program import GpuProgram
 from tilepipe.targets.gpu.toolchain import Binary, triton_source
 
 
@@ -20,7 +20,7 @@ class Launcher:
     """One binary on one device. It stands in for the jitted function in the emitted module, so
     what runs is the binary that was reported on, and nothing is compiled again."""
 
-    def __init__(self, program: Program, binary: Binary) -> None:
+    def __init__(self, program: GpuProgram, binary: Binary) -> None:
         from triton.compiler import CompiledKernel
 
         _ensure_driver()

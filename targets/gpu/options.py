@@ -1,0 +1,34 @@
+"""The options of the GPU back ends, which are kept on the kernel's function."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import Any
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import IntegerAttr, UnitAttr, i64
+
+from tilepipe.dialects.queries import chip_of
+from tilepipe.errors import Error
+
+NUM_WARPS = "tile.num_warps"
+WARP_SPECIALIZE = "tile.warp_specialize"
+
+
+def set_gpu_options(function: func.FuncOp, num_warps: Any, warp_specialize: bool) -> None:
+    kind = chip_of(function).kind.data
+    if kind not in ("cuda", "rocm"):
+        if warp_specialize:
+            raise Error(f"a {kind} target has no warps; leave out warp_specialize")
+        return  # A kernel may carry num_warps for the GPUs that it also runs on.
+    if num_warps is not None:
+        function.attributes[NUM_WARPS] = IntegerAttr(check_warps(num_warps, function), i64)
+    if warp_specialize:
+        function.attributes[WARP_SPECIALIZE] = UnitAttr()
+
+
+def check_warps(warps: Any, function: func.FuncOp) -> int:
+    allowed = [2**n for n in range(6) if 2**n * chip_of(function).option("warp_size") <= 1024]
+    if not isinstance(warps, Integral) or warps not in allowed:
+        raise Error(f"num_warps is {warps!r}; choose from {allowed}")
+    return int(warps)

@@ -1,0 +1,23 @@
+"""What every back end produces."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import ModuleOp
+
+from tilepipe.errors import ScheduleError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    backend: str
+    module: ModuleOp
+    source: str
+    entry: str
+    """The name of the device function in `source`."""
+    schedule: Sequence[str]
+    """The lines of the report that describe the loops."""
+    losses: Sequence[ScheduleError] = ()
+    """Each way in which the code falls short of the schedule that was asked for."""

@@ -1,0 +1,77 @@
+"""A kernel compiled for one layout of its arrays. Each kind of chip has its own class."""
+
+from __future__ import annotations
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from tilepipe.dialects.tile import ArrayFacts
+from tilepipe.errors import Error, ScheduleError
+from tilepipe.runtime.arguments import Argument
+from tilepipe.targets.program import Program
+from tilepipe.targets.target import Target
+
+ProgramT = TypeVar("ProgramT", bound=Program)
+
+_CLASSES = {
+    "cuda": "gpu:GpuVariant",
+    "rocm": "gpu:GpuVariant",
+    "cce": "cce:CceVariant",
+    "llvm": "cpu:CpuVariant",
+}
+
+
+@dataclass
+class Variant(ABC, Generic[ProgramT]):
+    facts: Sequence[ArrayFacts]
+    program: ProgramT
+    target: Target
+    written: Sequence[str]
+    """The names of the arrays that the kernel writes."""
+
+    @staticmethod
+    def class_for(target: Target) -> type[Variant[Any]]:
+        found: type[Variant[Any]] = pkgutil.resolve_name(f"{__name__}.{_CLASSES[target.kind.name]}")
+        return found
+
+    def build(self) -> None:
+        """Make the binary, if the tools for that are here, so that its errors come early."""
+
+    def losses(self) -> Sequence[ScheduleError]:
+        """Each way in which the built code falls short of the schedule that was asked for."""
+        return self.program.losses
+
+    def warnings(self) -> Sequence[Error]:
+        """What else makes the built code slow."""
+        return ()
+
+    @property
+    @abstractmethod
+    def code(self) -> bytes:
+        """The binary."""
+
+    @abstractmethod
+    def files(self) -> Mapping[str, str | bytes]:
+        """What `tilepipe compile` writes, by extension."""
+
+    @abstractmethod
+    def report(self) -> Sequence[str]:
+        """The lines of `k.explain()`."""
+
+    @abstractmethod
+    def launch(self, arguments: Mapping[str, Argument]) -> None:
+        """Run on the target's device, or say that there is none."""
+
+    @abstractmethod
+    def simulate(self, values: Mapping[str, Any], source: str | None) -> Any:
+        """Run the emitted code, or an edited copy of it, on NumPy arrays and numbers."""
+
+    @property
+    def attributes(self) -> Any:
+        raise Error(f"only GPU kernels have attributes; see k.explain() for {self.program.entry}")
+
+    def occupancy(self) -> Any:
+        raise Error(f"only GPU kernels have an occupancy; see k.explain() for {self.program.entry}")
