@@ -1,0 +1,110 @@
+"""Moves a loaded tile into a buffer, which its users then read or take views of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from xdsl.dialects import memref
+from xdsl.dialects.builtin import MemRefType, StringAttr
+from xdsl.ir import Operation, SSAValue, Use
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.lowering.rewriting import apply_pattern
+
+
+def stage_loads(root: Operation, scopes: Mapping[tile.LoadOp, str]) -> None:
+    """Replace each of these loads by a copy into a new buffer in its scope."""
+    apply_pattern(_StageLoad(scopes), root)
+    apply_pattern(_DropUnusedResults(), root)
+
+
+def final_uses(value: SSAValue, transposed: bool = False) -> Iterator[tuple[Use, bool]]:
+    """The uses of a tile, past blocks' results and transposes; and whether each is transposed."""
+    for use in list(value.uses):
+        user = use.operation
+        if isinstance(user, pipe.YieldOp) and (block := user.parent_op()):
+            yield from final_uses(block.results[use.index], transposed)
+        elif isinstance(user, tile.TransposeOp):
+            yield from final_uses(user.result, not transposed)
+        else:
+            yield use, transposed
+
+
+def is_factor(use: Use) -> bool:
+    return isinstance(use.operation, tile.ProductOp) and use.index < 2
+
+
+class _StageLoad(RewritePattern):
+    def __init__(self, scopes: Mapping[tile.LoadOp, str]) -> None:
+        self._scopes = scopes
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, load: tile.LoadOp, rewriter: PatternRewriter, /) -> None:
+        if load not in self._scopes:
+            return
+        # The buffer keeps the array's order in memory, so that copies move contiguous runs.
+        rank = len(load.offsets)
+        flipped = len(load.window) == 2 and tile.ArrayFacts.of(load.array).unit_axis == rank - 2
+        shape = load.window[::-1] if flipped else load.window
+        type_ = MemRefType(
+            tile.element_of(load.tile), shape, memory_space=StringAttr(self._scopes[load])
+        )
+        block = load.parent_op()
+        outermost = block if isinstance(block, pipe.BlockOp) else load
+        builder = FoldingBuilder(InsertPoint.before(outermost), load.location)
+        name = load.tile.name_hint or f"{load.array.name_hint or 'array'}_tile"
+        buffer = builder.result(memref.AllocOp([], [], type_), name)
+        with builder.at(InsertPoint.before(load)):
+            copy = tile.CopyOp(load.array, load.offsets, buffer, load.fill, transposed=flipped)
+            builder.insert(copy)
+
+        for use, transposed in list(final_uses(load.tile)):
+            with builder.at(InsertPoint.before(use.operation)):
+                builder.location = use.operation.location
+                view = builder.result(tile.TransposeOp(buffer)) if transposed != flipped else buffer
+                source = view if is_factor(use) else builder.result(tile.ReadOp(view), name)
+            use.operation.operands[use.index] = source
+
+
+class _DropUnusedResults(RewritePattern):
+    """Removes the loads and transposes that staging left unused, and blocks that had no more."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(
+        self, op: tile.LoadOp | tile.TransposeOp, rewriter: PatternRewriter, /
+    ) -> None:
+        if next(final_uses(op.results[0]), None) is None:
+            _erase_with_users(op)
+
+
+def _erase_with_users(op: Operation) -> None:
+    _drop_uses(op.results[0])
+    block = op.parent_op()
+    Rewriter.erase_op(op)
+    if isinstance(block, pipe.BlockOp) and not (block.contents or block.results or block.label):
+        Rewriter.erase_op(block)
+
+
+def _drop_uses(value: SSAValue) -> None:
+    while (use := value.first_use) is not None:
+        if not isinstance(block := use.operation.parent_op(), pipe.BlockOp) or not isinstance(
+            use.operation, pipe.YieldOp
+        ):
+            _erase_with_users(use.operation)
+            continue
+        _drop_uses(block.results[use.index])
+        kept = [i for i in range(len(block.results)) if i != use.index]
+        block.terminator.operands = [block.terminator.operands[i] for i in kept]
+        smaller = pipe.BlockOp.create(
+            result_types=[block.result_types[i] for i in kept],
+            properties=block.properties,
+            attributes=block.attributes,
+            regions=[block.detach_region(0)],
+            location=block.location,
+        )
+        results: list[SSAValue | None] = list(smaller.results)
+        results.insert(use.index, None)
+        Rewriter.replace_op(block, smaller, results)
