@@ -9,7 +9,9 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
 
 from tilepipe.dialects import vdev
-from tilepipe.errors import Error, suggestion
+from tilepipe.errors import Error, InvalidValueError, suggestion
+from tilepipe.targets.chips import architectures
+from tilepipe.targets.kinds import TargetKind, defaults_of
 from tilepipe.targets.program import Program
 from tilepipe.targets.target import Target, hardware
 
@@ -30,13 +32,32 @@ def set_target(function: func.FuncOp, target: Target) -> None:
     function.attributes[vdev.TARGET] = vdev.TargetAttr.from_options(target.kind.name, options)
 
 
+def backend_names(kind: str, architecture: str) -> list[str]:
+    """The back ends for a chip, best first."""
+    if kind != "llvm" and architecture not in architectures(kind):
+        return []
+    # Our Gluon needs cp.async and the mma of sm_80.
+    is_old = kind == "cuda" and not architectures(kind)[architecture]["queues"]
+    return [name for name in _BACKENDS[kind] if not (is_old and name == "gluon")]
+
+
 def backend_for(function: func.FuncOp, name: str | None) -> tuple[str, Backend]:
     target = vdev.target_of(function)
     assert target is not None
-    backends = _BACKENDS[target.kind.data]
-    chosen = next(iter(backends)) if name is None else str(name)
-    if chosen not in backends:
+    kind, arch = target.kind.data, str(target.option("arch"))
+    if kind not in _BACKENDS:
         raise Error(
-            f"{target.kind.data} targets have no back end {name!r}; {suggestion(chosen, backends)}"
+            f"{kind} targets have no back end: they can be described and placed for, but not "
+            f"compiled; the kinds that compile are {', '.join(_BACKENDS)}"
         )
-    return chosen, pkgutil.resolve_name(f"tilepipe.targets.{backends[chosen]}.backend:lower")
+    if not (backends := backend_names(kind, arch)):
+        known = ", ".join(architectures(kind))
+        raise InvalidValueError(f"{arch} is not supported; choose from {known}")
+    lanes = defaults_of(TargetKind(kind)).get("thread_warp_size")
+    if lanes is not None and target.option("warp_size", lanes) != lanes:
+        raise InvalidValueError(f"the warps of {arch} have {lanes} threads")
+    chosen = backends[0] if name is None else str(name)
+    if chosen not in backends:
+        owner = f"{arch} has" if chosen in _BACKENDS[kind] else f"{kind} targets have"
+        raise Error(f"{owner} no back end {name!r}; {suggestion(chosen, backends)}")
+    return chosen, pkgutil.resolve_name(f"tilepipe.targets.{_BACKENDS[kind][chosen]}.backend:lower")

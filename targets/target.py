@@ -2,60 +2,112 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import os
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from functools import cached_property
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from tilepipe.errors import InvalidValueError, suggestion
+from tilepipe.targets import chips, configs
+from tilepipe.targets.kinds import RegistryError, TargetKind, kind_names, record_of
 
-# For each kind: the option that names the architecture, its default, and the warp size.
-_KINDS = {"cuda": ("arch", "sm_80", 32), "rocm": ("mcpu", "gfx942", 64)}
+TargetLike: TypeAlias = "Target | str | os.PathLike[str] | Mapping[str, Any]"
 
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
 
-@cache
-def _chips() -> Any:
-    return json.loads(Path(__file__).with_name("chips.json").read_text())
-
-
-@dataclass(frozen=True)
-class TargetKind:
-    name: str
-
-
 class Target:
-    """Made from a tag, a kind's name, a dict or its JSON text, or another Target.
+    """Made from a tag, a kind's name, a dict or its JSON text, a chip file, or another Target.
 
     Target("nvidia/nvidia-h100")
-    Target({"kind": "cuda", "arch": "sm_86"})
+    Target({"kind": "cuda", "arch": "sm_86"}, host="llvm")
     Target({"tag": "nvidia/nvidia-h100", "queues": ["cp.async"]})
+    Target("chips/mine.json")
 
     Inside `with target:` it is the default for compiling, in that thread.
     """
 
     __module__ = "tilepipe"
 
-    def __init__(self, target: Target | str | Mapping[str, Any]) -> None:
-        config = _expand(target)
-        self.kind = TargetKind(config.pop("kind"))
-        self.tag: str = config.pop("tag", "")
-        key, default, warp_size = _KINDS[self.kind.name]
-        for option in config.keys() - {key, "queues", "thread_warp_size"}:
-            hint = suggestion(str(option), [key, "queues"])
-            raise InvalidValueError(f"a {self.kind.name} target has no option {option!r}; {hint}")
-        attrs = {key: default, "thread_warp_size": warp_size, **config}
-        self.attrs: Mapping[str, Any] = MappingProxyType(attrs)
-        _check(self)
+    def __init__(self, target: TargetLike, host: TargetLike | None = None) -> None:
+        resolved = configs.resolve(target)
+        if host is not None:
+            config = {**resolved.config, "host": configs.resolve(host).config}
+            resolved = configs.Resolved(config, resolved.product)
+        self._resolved = resolved
+
+    @cached_property
+    def kind(self) -> TargetKind:
+        return TargetKind(self._resolved.config["kind"])
+
+    @property
+    def tag(self) -> str:
+        """As in TVM, it is empty unless the config had a "tag"."""
+        return str(self._resolved.config["tag"])
+
+    @property
+    def keys(self) -> list[str]:
+        return list(self._resolved.config["keys"])
+
+    @cached_property
+    def host(self) -> Target | None:
+        return Target(host) if (host := self._resolved.config.get("host")) else None
+
+    @cached_property
+    def attrs(self) -> Mapping[str, Any]:
+        """The options. Each can also be read as an attribute, such as `target.arch`."""
+        attrs = {k: v for k, v in self.export().items() if k not in ("kind", "tag", "keys", "host")}
+        if "devices" in attrs:
+            attrs["devices"] = list(map(Target, attrs["devices"]))
+        return MappingProxyType(attrs)
+
+    @property
+    def features(self) -> Any:
+        """The options named `feature.NAME`, as attributes. One that is not set is None."""
+        return _Features(self.attrs)
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        """The chip's memories, data paths, engines and rates, and the source of these figures."""
+        return chips.describe(self.kind, self.attrs, self._resolved.product)
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in self._resolved.config:
+            return self.attrs[name]
+        raise AttributeError(f"'Target' object has no attribute {name!r}", name=name, obj=self)
 
     def export(self) -> dict[str, Any]:
         """A dict from which this target can be made again."""
-        return {"kind": self.kind.name, "tag": self.tag, **self.attrs}
+        return copy.deepcopy(dict(self._resolved.config))
+
+    def with_host(self, host: TargetLike | None = None) -> Target:
+        return Target(self, host)
+
+    def get_target_device_type(self) -> int:
+        """As DLPack numbers devices."""
+        return int(self.attrs.get("target_device_type", self.kind.default_device_type))
+
+    def get_kind_attr(self, attr_name: str) -> Any:
+        names = ("default_device_type", "default_keys", "name", "options")
+        if attr_name not in names:
+            hint = suggestion(str(attr_name), names)
+            raise RegistryError(f"a kind of target has no attribute {attr_name!r}; {hint}")
+        return getattr(self.kind, attr_name)
+
+    @staticmethod
+    def list_kinds() -> list[str]:
+        return kind_names()
+
+    @staticmethod
+    def from_device(device: object) -> Target:
+        """The target of a device of this machine: "cpu", "cuda", "cuda:1", or a device object."""
+        from tilepipe.targets.detection import detect
+
+        return Target(detect(device))
 
     @staticmethod
     def current(allow_none: bool = True) -> Target | None:
@@ -64,7 +116,11 @@ class Target:
             return entered[-1]
         if allow_none:
             return None
-        raise InvalidValueError("there is no current target; enter one: `with tp.Target(...):`")
+        raise RegistryError("there is no current target; enter one: `with tp.Target(...):`")
+
+    @staticmethod
+    def target_or_current(target: Any) -> Any:
+        return Target.current(allow_none=False) if target is None else target
 
     def __enter__(self) -> Self:
         _entered.set((*_entered.get(), self))
@@ -73,70 +129,51 @@ class Target:
     def __exit__(self, *exception: object) -> None:
         _entered.set(_entered.get()[:-1])
 
+    @cached_property
+    def _text(self) -> str:
+        return json.dumps(self._resolved.config, separators=(",", ":"))
+
     def __str__(self) -> str:
-        return json.dumps(self.export(), separators=(",", ":"))
+        return self._text
 
     __repr__ = __str__
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_resolved": self._resolved}
 
-def _expand(target: object) -> dict[str, Any]:
-    tags = _chips()["tags"]
-    if isinstance(target, Target):
-        return target.export()
-    if isinstance(target, str) and target.lstrip().startswith("{"):
-        try:
-            target = json.loads(target)
-        except ValueError as error:
-            raise InvalidValueError(f"the target is not valid JSON: {error}") from None
-    if isinstance(target, str):
-        if target not in tags and target not in _KINDS:
-            hint = suggestion(target, [*tags, *_KINDS])
-            raise InvalidValueError(f"unknown target {target!r}; {hint}")
-        return dict(tags.get(target, {"kind": target}))
-    if not isinstance(target, Mapping):
-        raise InvalidValueError(f"a target is a tag, a kind or a dict, not {target!r}")
-    config = dict(target)
-    if "kind" not in config:
-        if "tag" not in config:
-            raise InvalidValueError('a target needs a "kind" or a "tag"')
-        config = _expand(str(config["tag"])) | config
-    if str(config["kind"]) not in _KINDS:
-        hint = suggestion(str(config["kind"]), _KINDS)
-        raise InvalidValueError(f"unknown kind of target {config['kind']!r}; {hint}")
-    return config
+
+class _Features:
+    def __init__(self, attrs: Mapping[str, Any]) -> None:
+        self._attrs = attrs
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._attrs.get(f"feature.{name}")
 
 
 def config_for(kind: str, architecture_name: str) -> dict[str, Any]:
     """The dict for one architecture, under the option that its kind uses."""
-    return {"kind": kind, _KINDS[kind][0]: architecture_name}
+    option = record_of(TargetKind(kind)).get("architecture")
+    is_implied = option is None or architecture_name in (kind, "native")
+    return {"kind": kind} | ({} if is_implied else {str(option): architecture_name})
 
 
 def architecture(target: Target) -> str:
-    """Such as `sm_90` or `gfx942`. Code for `sm_90` always uses the features of `sm_90a`."""
-    name = str(target.attrs[_KINDS[target.kind.name][0]])
-    return name.removesuffix("a") if target.kind.name == "cuda" else name
-
-
-def _check(target: Target) -> None:
-    kind = target.kind.name
-    known = [name for name, chip in _chips()["architectures"].items() if chip["kind"] == kind]
-    if (name := architecture(target)) not in known:
-        raise InvalidValueError(f"{name} is not supported; choose from {', '.join(known)}")
-    if target.attrs["thread_warp_size"] != _KINDS[kind][2]:
-        raise InvalidValueError(f"the warps of {name} have {_KINDS[kind][2]} threads")
-    available = _chips()["architectures"][name]["queues"]
-    queues = target.attrs.get("queues", available)
-    if not isinstance(queues, list | tuple) or any(queue not in available for queue in queues):
-        raise InvalidValueError(f"the queues of {name} are a list drawn from {available}")
+    """Such as `sm_90`, `gfx942` or `native`. Code for `sm_90` uses the features of `sm_90a`."""
+    return chips.architecture_of(target.kind, target.attrs)
 
 
 def hardware(target: Target) -> dict[str, Any]:
     """What passes need to know about the chip: the options of its `#vdev.target`."""
-    chip = _chips()["architectures"][architecture(target)]
-    return {
-        "arch": architecture(target),
-        "warp_size": target.attrs["thread_warp_size"],
-        # Bytes for one block. Both vendors give it 65,536 registers per 32 lanes, or more.
-        "scopes": {"shared": chip["shared"], "local": 65536 * 4},
-        "queues": list(target.attrs.get("queues", chip["queues"])),
-    }
+    chip = target.hardware
+    if not chip["scopes"]:
+        raise InvalidValueError(
+            f"nothing is known about the memories of a {target.kind.name} target; give it "
+            '"scopes", "paths" and "roles"'
+        )
+    chip.pop("source", None)
+    options = {"arch": architecture(target), "warp_size": target.attrs.get("thread_warp_size", 1)}
+    if target.kind.name == "llvm":
+        options |= {"mtriple": target.attrs["mtriple"], "mattr": target.attrs.get("mattr", [])}
+    return options | chip

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import tilepipe as tp
 from examples.matmul import matmul
 from tests.support import A100, H100, MI300X, matrices, product
-from tilepipe.runtime import cuda
+from tilepipe.targets import cuda
 
 SMALL = {"bm": 32, "bn": 32, "bk": 16}
 
@@ -90,7 +90,7 @@ def test_a_call_never_simulates(k):
     [
         ({}, 'target="nvidia/nvidia-h100"'),
         ({"target": "nvidia/h100"}, "did you mean 'nvidia/nvidia-h100'"),
-        ({"target": {"kind": "cuda", "arch": "sm_70"}}, "choose from sm_80"),
+        ({"target": {"kind": "cuda", "arch": "sm_61"}}, "choose from sm_70"),
         ({"target": {"tag": A100, "queues": ["tma"]}}, "drawn from"),
         ({"target": '{"kind": '}, "not valid JSON"),
         ({"target": MI300X, "backend": "gluon"}, "no back end 'gluon'"),

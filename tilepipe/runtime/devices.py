@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilepipe.errors import Error
-from tilepipe.runtime import cuda, dlpack
+from tilepipe.runtime import dlpack
 from tilepipe.runtime.arrays import Array, is_torch_tensor
+from tilepipe.targets import cuda
 from tilepipe.targets.target import config_for
 
 # DLPack and the CUDA array interface both spell the default stream 1; the driver also takes 0.

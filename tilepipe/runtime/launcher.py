@@ -10,8 +10,8 @@ from typing import Any
 
 from tilepipe import emitted
 from tilepipe.errors import Error
-from tilepipe.runtime import cuda
 from tilepipe.runtime.arguments import Argument
+from tilepipe.targets import cuda
 from tilepipe.targets.gpu.program import GpuProgram
 from tilepipe.targets.gpu.toolchain import Binary, triton_source
 

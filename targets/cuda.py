@@ -1,4 +1,4 @@
-"""The few calls into NVIDIA's driver that launching needs without torch."""
+"""The few calls into NVIDIA's driver that detecting and launching need, without torch."""
 
 from __future__ import annotations
 
@@ -76,3 +76,13 @@ def on_device(ordinal: int) -> Iterator[None]:
         yield
     finally:
         _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+
+def device_attribute(ordinal: int, attribute: int) -> int:
+    return _ask("cuDeviceGetAttribute", attribute, _ask("cuDeviceGet", ordinal))
+
+
+def total_memory(ordinal: int) -> int:
+    size = ctypes.c_size_t()
+    _call("cuDeviceTotalMem_v2", ctypes.byref(size), _ask("cuDeviceGet", ordinal))
+    return size.value
