@@ -32,6 +32,7 @@ from xdsl.irdl import (
     region_def,
     result_def,
     traits_def,
+    var_operand_def,
     var_result_def,
 )
 from xdsl.parser import Parser
@@ -378,7 +379,8 @@ class BarriersOp(IRDLOperation):
 class SignalOp(IRDLOperation):
     """Starts the copies in its body. When they have landed, the barrier completes a phase.
 
-    The copies share one condition, if any. Where it is false the barrier is left alone.
+    The copies share one condition, if any. Where it is false the barrier is left alone. With no
+    copies the phase completes at once.
     """
 
     name = "pipe.signal"
@@ -416,6 +418,44 @@ class AwaitOp(IRDLOperation):
 
 
 @irdl_op_definition
+class ReleaseOp(IRDLOperation):
+    """Gives up these slots, so that another partition may refill them: completes a phase of the
+    barrier. It counts as a write to them."""
+
+    name = "pipe.release"
+
+    barrier = operand_def(MemRefType)
+    slots = var_operand_def(MemRefType)
+
+    assembly_format = "$barrier `(` $slots `)` attr-dict `:` type($barrier) `(` type($slots) `)`"
+
+    def __init__(self, barrier: SSAValue, slots: Sequence[SSAValue]) -> None:
+        super().__init__(operands=[barrier, slots])
+
+    def verify_(self) -> None:
+        _check_barrier(self, self.barrier, 1)
+
+
+@irdl_op_definition
+class PartitionsOp(IRDLOperation):
+    """Runs its regions at the same time: one on the block's threads, one on a warp of its own.
+
+    Only barriers order the two. It ends when both have.
+    """
+
+    name = "pipe.partitions"
+
+    consumer = region_def("single_block")
+    producer = region_def("single_block")
+
+    traits = traits_def(NoTerminator(), RecursiveMemoryEffect())
+    assembly_format = "$consumer `fed_by` $producer attr-dict"
+
+    def __init__(self, consumer: Region, producer: Region) -> None:
+        super().__init__(regions=[consumer, producer])
+
+
+@irdl_op_definition
 class SyncOp(IRDLOperation):
     """All threads of a block meet here. With `engines`, what they did to memory before it is
     also ordered against the copy and matrix engines, which have their own path to memory."""
@@ -443,6 +483,8 @@ Pipe = Dialect(
         BarriersOp,
         SignalOp,
         AwaitOp,
+        ReleaseOp,
+        PartitionsOp,
         SyncOp,
     ],
 )

@@ -7,7 +7,7 @@ under a guard that its iteration exists, so the scheduled order holds for every 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import arith, scf
@@ -33,31 +33,31 @@ _CONSUMED = (pipe.PIPELINE, pipe.NUM_STAGES, pipe.UNSAFE)
 class ExpandLoop(RewritePattern):
     plans: Mapping[scf.ForOp, LoopPlan]
     """Made before any loop is expanded, while the indices of inner loops are still plain."""
-    merge_epilogue: bool = False
+    peeled_steps: Callable[[LoopPlan], int] | None = None
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
         if loop in self.plans:
-            expand(self.plans[loop], merge_epilogue=self.merge_epilogue)
+            plan = self.plans[loop]
+            expand(plan, self.peeled_steps(plan) if self.peeled_steps else None)
 
 
-def expand(plan: LoopPlan, *, merge_epilogue: bool = False) -> list[list[Operation]]:
+def expand(plan: LoopPlan, peeled_steps: int | None = None) -> list[list[Operation]]:
     """Replace the loop, and return the ops of its three parts.
 
-    With `merge_epilogue` the body runs on to the last step, with guards on its early stages.
-    That suits hardware on which a guard is a free predicate.
+    With `peeled_steps` the epilogue has only that many steps. The body takes the others, with
+    guards on the stages that end in them, which suits hardware where a guard is a free predicate.
     """
     _check_expandable(plan)
     loop = plan.body.loop
     parts = [Block(), Block(), Block()]
-    expansion = _Expansion(plan)
+    expansion = _Expansion(plan, plan.schedule.last_stage if peeled_steps is None else peeled_steps)
     with expansion.builder.at(parts[0]):
-        expansion.prologue(merge_epilogue)
+        expansion.prologue()
     with expansion.builder.at(parts[1]):
-        expansion.body(merge_epilogue)
+        expansion.body()
     with expansion.builder.at(parts[2]):
-        if not merge_epilogue:
-            expansion.epilogue()
+        expansion.epilogue()
         expansion.drain()
     ops = [list(part.ops) for part in parts]
     for part in parts:
@@ -83,11 +83,20 @@ def _check_expandable(plan: LoopPlan) -> None:
         )
 
 
+def trip_count(builder: FoldingBuilder, loop: scf.ForOp) -> Index:
+    """It may be negative where the loop is empty."""
+    start, stop, step = (builder.to_index(bound) for bound in (loop.lb, loop.ub, loop.step))
+    facts = IndexAnalysis()
+    if not (facts(loop.lb).is_natural and facts(loop.ub).is_natural):
+        stop = builder.maximum(stop, start)  # So that an empty loop's length cannot overflow.
+    return builder.ceil_divide(builder.subtract(stop, start), step)
+
+
 class _Expansion:
     """Iterations are counted from 0 as indices, so that a narrow counter cannot overflow."""
 
-    def __init__(self, plan: LoopPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: LoopPlan, peeled: int) -> None:
+        self._plan, self._peeled = plan, peeled
         self._loop = loop = plan.body.loop
         self._last = plan.schedule.last_stage
         for op in list(loop.body.block.ops):
@@ -96,12 +105,8 @@ class _Expansion:
                 Rewriter.insert_op(op, InsertPoint.before(loop))
         before = InsertPoint.before(loop)
         self.builder = builder = FoldingBuilder(before, loop.location, constants_point=before)
-        start, stop, step = (builder.to_index(bound) for bound in (loop.lb, loop.ub, loop.step))
-        facts = IndexAnalysis()
-        if not (facts(loop.lb).is_natural and facts(loop.ub).is_natural):
-            stop = builder.maximum(stop, start)  # So that an empty loop's length cannot overflow.
-        # It may be negative where the loop is empty, which every comparison with it allows for.
-        self._trips = builder.ceil_divide(builder.subtract(stop, start), step)
+        start, step = (builder.to_index(bound) for bound in (loop.lb, loop.step))
+        self._trips = trip_count(builder, loop)
         if not isinstance(self._trips, int) and self._trips.name_hint is None:
             self._trips.name_hint = "trips"
         self._steps = StepEmitter(plan, builder, start, step)
@@ -117,18 +122,18 @@ class _Expansion:
         live = {stage: iteration for stage, iteration in iterations.items() if iteration}
         self._steps.emit(live, self._queues.step(live.__contains__, keep_counts=keep))
 
-    def _has_body(self, merged: bool) -> bool:
+    def _has_body(self) -> bool:
         trips = constant_of(self._trips)
-        return trips is None or trips > (0 if merged else self._last)
+        return trips is None or trips > self._peeled
 
-    def prologue(self, merged: bool) -> None:
+    def prologue(self) -> None:
         iterations = [self._iteration(trip) for trip in range(self._last)]
         for step in range(self._last):
             started = {stage: iterations[step - stage] for stage in range(step + 1)}
-            self._emit_partial_step(started, self._has_body(merged))
+            self._emit_partial_step(started, self._has_body())
 
-    def body(self, merged: bool) -> None:
-        if not self._has_body(merged):
+    def body(self) -> None:
+        if not self._has_body():
             return
         builder, steps, last = self.builder, self._steps, self._last
         kept = [(value, age) for value, past in steps.history.items() for age in range(len(past))]
@@ -151,7 +156,7 @@ class _Expansion:
                 if isinstance(ahead, SSAValue) and ahead is not trip:
                     ahead.name_hint = f"{trip.name_hint or 'trip'}_ahead"
                 exists = None
-                if merged and stage < last:
+                if stage < last - self._peeled:
                     limit = builder.value(builder.subtract(self._trips, last - stage))
                     exists = builder.result(arith.CmpiOp(trip, limit, "slt"), "exists")
                 iterations[stage] = Iteration(ahead, exists)
@@ -159,20 +164,21 @@ class _Expansion:
             builder.insert(
                 scf.YieldOp(*(steps.or_unused(steps.history[v][age], v) for v, age in kept))
             )
-        count = self._trips if merged else builder.subtract(self._trips, last)
+        count = builder.subtract(self._trips, self._peeled)
         bounds = [builder.value(bound) for bound in (0, count, 1)]
         loop = builder.insert(scf.ForOp(bounds[0], bounds[1], bounds[2], initial, block))
         loop.attributes = {k: v for k, v in self._loop.attributes.items() if k not in _CONSUMED}
         adopt(loop.results)
 
     def epilogue(self) -> None:
-        builder, last = self.builder, self._last
-        if last == 0:
+        builder, last, peeled = self.builder, self._last, self._peeled
+        if peeled == 0:
             return
-        done = builder.maximum(builder.subtract(self._trips, last), 0)
-        iterations = [self._iteration(builder.add(done, ahead)) for ahead in range(last)]
-        for step in range(last):
-            unfinished = {s: iterations[step + last - s] for s in range(step + 1, last + 1)}
+        done = builder.maximum(builder.subtract(self._trips, peeled), 0)
+        iterations = [self._iteration(builder.add(done, ahead)) for ahead in range(peeled)]
+        for step in range(peeled):
+            stages = range(last - peeled + step + 1, last + 1)
+            unfinished = {stage: iterations[step + last - stage] for stage in stages}
             self._emit_partial_step(unfinished, False)
 
     def drain(self) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr, i64
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, UnitAttr, i64
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -46,6 +46,8 @@ class OutlineLoop(RewritePattern):
         for op in components:
             if given.stages is not None and isinstance(op, scf.ForOp) and is_pipelined(op):
                 blocks += self._split(op)
+            elif isinstance(op, scf.ForOp) and pipe.PART_STAGES in op.attributes:
+                blocks += self._place_parts(op)
             else:
                 blocks.append(_as_block(op))
         for block, stage, order in zip(blocks, given.stages or (), given.orders or ()):
@@ -58,6 +60,14 @@ class OutlineLoop(RewritePattern):
         loop.attributes.pop(tvm.ORDER, None)
         loop.attributes[pipe.PIPELINE] = UnitAttr()
 
+    def _place_parts(self, inner: scf.ForOp) -> Sequence[pipe.BlockOp]:
+        stages, orders = (_three(inner, name) for name in (pipe.PART_STAGES, pipe.PART_ORDERS))
+        blocks = self._split(inner)
+        for block, stage, order in zip(blocks, stages, orders):
+            block.set_number("stage", stage)
+            block.set_number("order", order)
+        return blocks
+
     def _split(self, inner: scf.ForOp) -> Sequence[pipe.BlockOp]:
         blocks = self.expand_in_parts(inner)
         overlapping = any(isinstance(op, pipe.AsyncOp) for block in blocks for op in block.walk())
@@ -67,6 +77,17 @@ class OutlineLoop(RewritePattern):
             if overlapping and block is not blocks[0]:
                 block.resumes = UnitAttr()
         return blocks
+
+
+def _three(loop: scf.ForOp, name: str) -> list[int]:
+    entries = loop.attributes.pop(name, None)
+    numbers = list(entries) if isinstance(entries, ArrayAttr) else []
+    if len(numbers) != 3 or not all(isinstance(number, IntegerAttr) for number in numbers):
+        raise ScheduleError(
+            f"{name} needs three integers, for the prologue, the body and the epilogue",
+            place_of(loop),
+        )
+    return [number.value.data for number in numbers]
 
 
 def _check_limits(loop: scf.ForOp, components: int) -> None:

@@ -29,9 +29,15 @@ def ring_loops(root: Operation) -> dict[scf.ForOp, LoopPlan]:
     return pattern.plans
 
 
-def expand_loops(root: Operation, *, merge_epilogue: bool = False) -> None:
+def expand_loops(
+    root: Operation,
+    *,
+    merge_epilogue: bool = False,
+    peeled_steps: Callable[[LoopPlan], int] = lambda plan: 0,
+) -> None:
+    """With `merge_epilogue`, a loop's body takes all of its epilogue but the `peeled_steps`."""
     plans = {loop: LoopPlan.of(loop) for loop in pipelined_loops(root)}
-    apply_pattern(ExpandLoop(plans, merge_epilogue), root)
+    apply_pattern(ExpandLoop(plans, peeled_steps if merge_epilogue else None), root)
 
 
 def lower_slots(root: Operation) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from xdsl.dialects import scf
-from xdsl.ir import Block, Operation, Region
+from xdsl.dialects import scf, ub
+from xdsl.ir import Block, Operation, OpResult, Region, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -70,6 +70,32 @@ def rewrite_loops(loops: Sequence[scf.ForOp], rewrite: Callable[[Operation], Non
     for loop, draft in zip(loops, drafts):
         Rewriter.replace_op(loop, [], draft.results)
         inline_region(draft)
+
+
+def drop_result(result: OpResult) -> Operation:
+    """Rebuild a `pipe.block` or an `scf.if` without one unused result."""
+    op = result.op
+    kept = [index for index in range(len(op.results)) if index != result.index]
+    for terminator in filter(None, (region.block.last_op for region in op.regions)):
+        source = terminator.operands[result.index].owner
+        terminator.operands = [terminator.operands[index] for index in kept]
+        if isinstance(source, ub.PoisonOp) and source.result.first_use is None:
+            Rewriter.erase_op(source)
+    regions = [op.detach_region(0) for _ in op.regions]
+    if isinstance(op, scf.IfOp) and not kept and len(regions[1].block.ops) == 1:
+        regions[1] = Region()
+    smaller = type(op).create(
+        operands=op.operands,
+        result_types=[op.result_types[index] for index in kept],
+        properties=op.properties,
+        attributes=op.attributes,
+        regions=regions,
+        location=op.location,
+    )
+    results: list[SSAValue | None] = list(smaller.results)
+    results.insert(result.index, None)
+    Rewriter.replace_op(op, smaller, results)
+    return smaller
 
 
 def inline_region(op: scf.ExecuteRegionOp) -> None:

@@ -14,7 +14,7 @@ from xdsl.dialects import scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
-from tilepipe.dialects import pipe
+from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering import tvm
@@ -92,7 +92,7 @@ def _choose_stages(
         edges = [
             e for e in edges if not (e.accesses and e.distance and e.subject not in accesses.fresh)
         ]
-    levels = _load_levels(accesses, edges)
+    levels = _load_levels(body, accesses, edges)
     steps = max(levels.values(), default=0) + 1
     last = depth - 1
     wishes = [
@@ -129,17 +129,23 @@ def _choose_stages(
     )
 
 
-def _load_levels(accesses: Accesses, edges: Sequence[Edge]) -> dict[int, int]:
+def _load_levels(body: LoopBody, accesses: Accesses, edges: Sequence[Edge]) -> dict[int, int]:
     """The components that should run early, each with the count of loads that it waits for.
 
-    They are the loads, which read outer buffers but write none and accumulate nothing, and
-    what computes their inputs.
+    They are the loads, which read outer buffers or slice outer tiles but write nothing outside
+    and accumulate nothing, and what computes their inputs.
     """
     outer = [
         a for root, found in accesses.by_root.items() if root not in accesses.fresh for a in found
     ]
     writers = {access.component for access in outer if access.writes}
-    loads = {access.component for access in outer} - writers
+    slicers = {
+        index
+        for index, block in enumerate(body.blocks)
+        for op in block.contents
+        if isinstance(op, tile.SliceOp) and not body.loop.is_ancestor(op.source.owner)
+    }
+    loads = ({access.component for access in outer} | slicers) - writers
     feeding: dict[int, list[Edge]] = {}
     for edge in edges:
         through_buffer = (

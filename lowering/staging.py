@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from xdsl.dialects import memref
+from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import MemRefType, StringAttr
-from xdsl.ir import Operation, SSAValue, Use
+from xdsl.ir import Operation, OpResult, SSAValue, Use
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
-from tilepipe.lowering.rewriting import apply_pattern
+from tilepipe.lowering.branches import is_guarded_result
+from tilepipe.lowering.rewriting import apply_pattern, drop_result
 
 
 def stage_loads(root: Operation, scopes: Mapping[tile.LoadOp, str]) -> None:
@@ -22,15 +23,38 @@ def stage_loads(root: Operation, scopes: Mapping[tile.LoadOp, str]) -> None:
 
 
 def final_uses(value: SSAValue, transposed: bool = False) -> Iterator[tuple[Use, bool]]:
-    """The uses of a tile, past blocks' results and transposes; and whether each is transposed."""
+    """The uses of a tile, past blocks, guards and transposes; and whether each is transposed."""
     for use in list(value.uses):
         user = use.operation
-        if isinstance(user, pipe.YieldOp) and (block := user.parent_op()):
-            yield from final_uses(block.results[use.index], transposed)
+        if (outside := _passed_out(use)) is not None:
+            yield from final_uses(outside, transposed)
         elif isinstance(user, tile.TransposeOp):
             yield from final_uses(user.result, not transposed)
         else:
             yield use, transposed
+
+
+def _passed_out(use: Use) -> OpResult | None:
+    """The result of the block or guard that only hands this value on."""
+    user, parent = use.operation, use.operation.parent_op()
+    is_guard = isinstance(user, scf.YieldOp) and is_guarded_result(parent, use.index)
+    if parent is not None and (isinstance(user, pipe.YieldOp) or is_guard):
+        return parent.results[use.index]
+    return None
+
+
+def holder_of(load: Operation) -> Operation:
+    """The block that a load is in, if only branches lie between; else the outermost of those."""
+    while isinstance(parent := load.parent_op(), scf.IfOp):
+        load = parent
+    return parent if isinstance(parent, pipe.BlockOp) else load
+
+
+def crosses_stages(load: Operation, user: Operation) -> bool:
+    if not isinstance(block := holder_of(load), pipe.BlockOp) or block.parent is None:
+        return False
+    other = block.parent.find_ancestor_op_in_block(user)
+    return isinstance(other, pipe.BlockOp) and other.stage != block.stage
 
 
 def is_factor(use: Use) -> bool:
@@ -52,19 +76,24 @@ class _StageLoad(RewritePattern):
         type_ = MemRefType(
             tile.element_of(load.tile), shape, memory_space=StringAttr(self._scopes[load])
         )
-        block = load.parent_op()
-        outermost = block if isinstance(block, pipe.BlockOp) else load
-        builder = FoldingBuilder(InsertPoint.before(outermost), load.location)
+        builder = FoldingBuilder(InsertPoint.before(holder_of(load)), load.location)
         name = load.tile.name_hint or f"{load.array.name_hint or 'array'}_tile"
         buffer = builder.result(memref.AllocOp([], [], type_), name)
         with builder.at(InsertPoint.before(load)):
             copy = tile.CopyOp(load.array, load.offsets, buffer, load.fill, transposed=flipped)
+            copy.extent = load.extent
             builder.insert(copy)
 
         for use, transposed in list(final_uses(load.tile)):
             with builder.at(InsertPoint.before(use.operation)):
                 builder.location = use.operation.location
                 view = builder.result(tile.TransposeOp(buffer)) if transposed != flipped else buffer
+                if isinstance(part := use.operation, tile.SliceOp):
+                    view = builder.result(
+                        tile.SliceOp(view, part.offsets, tile.shape_of(part.result))
+                    )
+                    Rewriter.replace_op(part, [], [builder.result(tile.ReadOp(view))])
+                    continue
                 source = view if is_factor(use) else builder.result(tile.ReadOp(view), name)
             use.operation.operands[use.index] = source
 
@@ -90,21 +119,8 @@ def _erase_with_users(op: Operation) -> None:
 
 def _drop_uses(value: SSAValue) -> None:
     while (use := value.first_use) is not None:
-        if not isinstance(block := use.operation.parent_op(), pipe.BlockOp) or not isinstance(
-            use.operation, pipe.YieldOp
-        ):
+        if (outside := _passed_out(use)) is None:
             _erase_with_users(use.operation)
-            continue
-        _drop_uses(block.results[use.index])
-        kept = [i for i in range(len(block.results)) if i != use.index]
-        block.terminator.operands = [block.terminator.operands[i] for i in kept]
-        smaller = pipe.BlockOp.create(
-            result_types=[block.result_types[i] for i in kept],
-            properties=block.properties,
-            attributes=block.attributes,
-            regions=[block.detach_region(0)],
-            location=block.location,
-        )
-        results: list[SSAValue | None] = list(smaller.results)
-        results.insert(use.index, None)
-        Rewriter.replace_op(block, smaller, results)
+        else:
+            _drop_uses(outside)
+            drop_result(outside)

@@ -24,6 +24,7 @@ from tilepipe.dialects.tile.compute import (
 from tilepipe.dialects.tile.memory import (
     AtomicAddOp,
     CopyOp,
+    CopyOutOp,
     Fill,
     GridOp,
     LoadOp,
@@ -67,6 +68,7 @@ __all__ = [
     "CastOp",
     "CmpOp",
     "CopyOp",
+    "CopyOutOp",
     "DotOp",
     "ExpandOp",
     "Fill",
@@ -112,6 +114,7 @@ Tile = Dialect(
         TransposeOp,
         AtomicAddOp,
         CopyOp,
+        CopyOutOp,
         GridOp,
         LoadOp,
         ReadOp,

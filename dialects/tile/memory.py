@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Self
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
+    I64,
+    DenseArrayBase,
     FloatAttr,
     IndexType,
     IntegerAttr,
@@ -24,6 +26,7 @@ from xdsl.irdl import (
     base,
     irdl_op_definition,
     operand_def,
+    opt_attr_def,
     opt_operand_def,
     opt_prop_def,
     region_def,
@@ -96,7 +99,12 @@ class GridOp(IRDLOperation):
 
 
 class WindowOp(IRDLOperation):
-    """An op on the window of `array` that starts at `offsets` and covers the last axes."""
+    """An op on the window of `array` that starts at `offsets` and covers the last axes.
+
+    With an `extent`, only that much of the window counts as inside the array.
+    """
+
+    extent = opt_attr_def(DenseArrayBase[I64])
 
     if TYPE_CHECKING:  # Each op declares its own, since IRDL would put inherited operands last.
         array: Operand
@@ -106,12 +114,20 @@ class WindowOp(IRDLOperation):
     def window(self) -> tuple[int, ...]:
         raise NotImplementedError
 
+    @property
+    def reach(self) -> tuple[int, ...]:
+        return self.window if self.extent is None else tuple(self.extent.get_values())
+
     def check_window(self, contents: SSAValue, fill: Fill | None = None) -> None:
         rank = len(shape_of(self.array))
         if len(self.offsets) != rank:
             raise VerifyException(f"{self.name} needs one offset for each of {rank} axes")
         if not 1 <= len(self.window) <= rank or min(self.window) < 1:
             raise VerifyException(f"{self.name} needs a tile of 1 to {rank} fixed, positive sizes")
+        if len(self.reach) != len(self.window) or not all(
+            1 <= part <= size for part, size in zip(self.reach, self.window)
+        ):
+            raise VerifyException(f"the extent of {self.name} must be a part of its tile")
         if element_of(contents) != element_of(self.array):
             raise VerifyException(f"{self.name} does not convert elements; use tile.cast")
         if fill is not None and fill.type != element_of(self.array):
@@ -243,6 +259,32 @@ class CopyOp(WindowOp):
         self.check_window(self.buffer, self.fill)
         if self.transposed is not None and len(self.window) != 2:
             raise VerifyException("only a copy of two axes can be transposed")
+
+
+@irdl_op_definition
+class CopyOutOp(WindowOp):
+    """`tile.store` of the tile that a buffer holds."""
+
+    name = "tile.copy_out"
+
+    array = operand_def(MemRefType)
+    offsets = var_operand_def(IndexType)
+    buffer = operand_def(MemRefType)
+
+    traits = traits_def(touches(reads=("buffer",), writes=("array",)))
+    assembly_format = (
+        "$buffer `to` $array `[` $offsets `]` attr-dict `:` type($buffer) `,` type($array)"
+    )
+
+    def __init__(self, buffer: SSAValue, array: SSAValue, offsets: Sequence[SSAValue]) -> None:
+        super().__init__(operands=[array, offsets, buffer])
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        return shape_of(self.buffer)
+
+    def verify_(self) -> None:
+        self.check_window(self.buffer)
 
 
 def _check_same_contents(op: Operation, tile: SSAValue, buffer: SSAValue) -> None:

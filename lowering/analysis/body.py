@@ -38,6 +38,8 @@ def is_loose(op: Operation) -> bool:
         return True
     if isinstance(op, tile.BroadcastOp):
         return not tile.is_tile(op.source)
+    if isinstance(op, tile.ReduceOp):
+        return False
     return not any(isinstance(type_, TensorType | VectorType) for type_ in op.result_types)
 
 

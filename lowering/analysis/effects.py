@@ -84,7 +84,7 @@ def _linalg(op: Any) -> list[Touch]:
 
 
 def _window(op: tile.WindowOp, *, writes: bool) -> Touch:
-    return Touch(op.array, writes, op.offsets, extent=op.window)
+    return Touch(op.array, writes, op.offsets, extent=op.reach)
 
 
 def _accumulate(op: tile.AccumulateOp) -> list[Touch]:
@@ -115,6 +115,8 @@ _TOUCHES: dict[str, Callable[[Any], list[Touch]]] = {
     "tile.store": lambda op: [_window(op, writes=True)],
     "tile.atomic_add": lambda op: [_window(op, writes=writes) for writes in (False, True)],
     "tile.copy": lambda op: [_window(op, writes=False), Touch(op.buffer, True, overwrites=True)],
+    "tile.copy_out": lambda op: [Touch(op.buffer, False), _window(op, writes=True)],
+    "pipe.release": lambda op: [Touch(buffer, True) for buffer in op.operands],
     "tile.accumulate": _accumulate,
 }
 
