@@ -8,10 +8,12 @@ from typing import Any
 from xdsl.dialects.builtin import (
     ArrayAttr,
     DictionaryAttr,
+    FloatAttr,
     IntAttr,
     IntegerAttr,
     NoneAttr,
     StringAttr,
+    f64,
     i64,
 )
 from xdsl.ir import Attribute, Dialect, Operation, ParametrizedAttribute
@@ -21,12 +23,22 @@ from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
 TARGET = "vdev.target"
-"""The attribute that holds a function's TargetAttr."""
+"""On a function or a module: its TargetAttr, or only the text of a tag."""
+
+DEVICE = "vdev.device"
+"""On an allocation, an argument or a result: its DeviceAttr, or only the name of a scope."""
+
+OFFSET = "vdev.offset"
+"""On an allocation: the byte of its scope at which `plan-memory` put it."""
 
 
 @irdl_attr_definition
 class TargetAttr(ParametrizedAttribute):
-    """A chip as data: `#vdev.target<"cuda", {arch = "sm_80", scopes = {shared = 166912}}>`."""
+    """A chip as data: `#vdev.target<"cuda", {arch = "sm_80", scopes = {shared = 166912}}>`.
+
+    `#vdev.target<"nvidia/nvidia-a100">` names a tag or a kind, and is filled in by the first pass
+    that needs its options.
+    """
 
     name = "vdev.target"
 
@@ -43,12 +55,52 @@ class TargetAttr(ParametrizedAttribute):
         value = self.options.data.get(key)
         return default if value is None else _to_python(value)
 
+    @property
+    def chip(self) -> str:
+        """Its name in messages."""
+        return str(self.option("arch") or self.kind.data)
+
+    @property
+    def scopes(self) -> list[str]:
+        """The memory that holds arrays, then the others."""
+        return list(dict.fromkeys([self.array_scope, *self.option("scopes", {})]))
+
+    @property
+    def array_scope(self) -> str:
+        return self.role("array") or "global"
+
+    def role(self, name: str) -> str | None:
+        """The scope for "array", "staging", "value", "lhs", "rhs" or "sum", if there is one."""
+        roles: Mapping[str, str] | None = self.option("roles")
+        if roles is None:
+            usual = {"staging": "shared", "value": "local"}
+            roles = {k: v for k, v in usual.items() if v in self.option("scopes", {})}
+        return roles.get(name)
+
+    def holds_registers(self, scope: str) -> bool:
+        """Whether `scope` is a GPU's registers, which have no addresses."""
+        return scope == "local" and self.role("staging") == "shared"
+
+    @classmethod
+    def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:
+        with parser.in_angle_brackets():
+            kind = StringAttr(parser.parse_str_literal())
+            has_options = parser.parse_optional_punctuation(",")
+            return [kind, parser.parse_attribute() if has_options else DictionaryAttr({})]
+
+    def print_parameters(self, printer: Printer) -> None:
+        with printer.in_angle_brackets():
+            shown = self.parameters if self.options.data else [self.kind]
+            printer.print_list(shown, printer.print_attribute)
+
 
 def _to_attribute(value: Any) -> Attribute:
     if isinstance(value, str):
         return StringAttr(value)
     if isinstance(value, int):
         return IntegerAttr(value, i64)
+    if isinstance(value, float):
+        return FloatAttr(value, f64)
     if isinstance(value, Mapping):
         return DictionaryAttr({key: _to_attribute(item) for key, item in value.items()})
     return ArrayAttr(map(_to_attribute, value))
@@ -58,7 +110,7 @@ def _to_python(value: Attribute) -> Any:
     match value:
         case StringAttr():
             return value.data
-        case IntegerAttr():
+        case IntegerAttr() | FloatAttr():
             return value.value.data
         case DictionaryAttr():
             return {key: _to_python(item) for key, item in value.data.items()}
@@ -73,6 +125,8 @@ def target_of(op: Operation) -> TargetAttr | None:
     while current is not None:
         if isinstance(target := current.attributes.get(TARGET), TargetAttr):
             return target
+        if isinstance(target, StringAttr):
+            return TargetAttr(target, DictionaryAttr({}))
         current = current.parent_op()
     return None
 

@@ -1,0 +1,226 @@
+"""When each allocation holds something: from its first access until the last has finished.
+
+    %t = memref.alloc()
+    pipe.async 0 { memref.copy %t, %out }    live from here
+    pipe.commit 0
+    pipe.wait 0, 1                           still live: this leaves its group in flight
+    pipe.wait 0, 0                           until here
+
+A buffer from outside a loop that is accessed in it is live for the whole loop.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from xdsl.dialects import memref
+from xdsl.ir import Operation, SSAValue
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.errors import Error
+from tilepipe.lowering.analysis.effects import ALLOCATIONS
+from tilepipe.lowering.analysis.views import base_of
+from tilepipe.lowering.memory_plan.trace import Event, Name, Trace
+
+
+class Range(NamedTuple):
+    """Times in the program, both included."""
+
+    first: int
+    last: int
+
+
+_InFlight = dict[tuple[int, Name], int]
+"""For a queue and a buffer that work on it may be accessing: the fewest commits since."""
+
+
+def live_ranges(
+    root: Operation, is_wanted: Callable[[Operation], bool]
+) -> dict[Operation, tuple[Range, ...]]:
+    """For each wanted allocation, a range for each call of its function."""
+    trace = Trace(root)
+    liveness = _Liveness(trace)
+    found: dict[Operation, list[Range]] = defaultdict(list)
+    for event in trace.events:
+        if event.op.name in ALLOCATIONS and is_wanted(event.op):
+            found[event.op].append(liveness.range_of(event))
+    for op, ranges in found.items():
+        ranges.sort()
+        if any(earlier.last >= later.first for earlier, later in pairwise(ranges)):
+            raise _several_at_once(op, "is still live when its function is called again")
+    return {op: tuple(ranges) for op, ranges in found.items()}
+
+
+def _several_at_once(allocation: Operation, cause: str) -> Error:
+    return Error(
+        f"{describe_value(allocation.results[0])} {cause}, so one offset cannot hold it; "
+        "allocate it further out, once for each copy that is needed",
+        place_of(allocation),
+    )
+
+
+class _Liveness:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._busy: dict[Name, list[Event]] = defaultdict(list)
+        """The events during which a name is certainly needed."""
+        self._landed: dict[Name, list[int]] = defaultdict(list)
+        """The times at which work on a name may still have been in flight."""
+        self._carried: dict[Name, list[Event]] = defaultdict(list)
+        """The loops in which such work may last into the next iteration."""
+        self._issued: dict[Event, _InFlight] = {}
+        self._leaked = set(trace.leaked)
+        for event in trace.events:
+            if not isinstance(event.op, memref.DeallocOp):
+                for name in event.accessed:
+                    self._busy[name].append(event)
+            if isinstance(event.op, pipe.BlockOp) and event.op.queue is not None:
+                assert event.parent is not None
+                self._hold(_accessed_in(event), event.parent)  # The loop drains its own queues.
+        for entry in trace.entries:
+            self._land(self._run(entry, {}), entry.end)
+        self._follow_barriers()
+
+    def range_of(self, allocation: Event) -> Range:
+        names, loops = self._aliases(allocation)
+        around = list(allocation.ancestors())
+        times = [time for name in names for time in self._landed.get(name, ())]
+        for name in names:
+            loops += self._carried.get(name, ())
+            for event in self._busy.get(name, ()):
+                widest = _widened(event, allocation)
+                times += widest.start, widest.end
+        if isinstance(allocation.op, pipe.BarriersOp) or not times:
+            times.append(allocation.start)
+        if self._leaked.intersection(names):
+            times += allocation.start, around[-1].end
+        live = Range(min(times), max(times))
+
+        for home in around:
+            is_repeated = home.repeats and not isinstance(home.op, tile.GridOp)
+            if (is_repeated or isinstance(home.op, pipe.BlockOp)) and (
+                home in loops or live.last > home.end
+            ):
+                raise _several_at_once(allocation.op, "outlives the iteration that allocates it")
+        return live
+
+    def _aliases(self, allocation: Event) -> tuple[set[Name], list[Event]]:
+        """The names that it may have, and the loops that carry one of them."""
+        pending: list[Name] = [(allocation.frame, allocation.op.results[0])]
+        names, loops = set(pending), list[Event]()
+        while pending:
+            for name, loop in self._trace.aliases.get(pending.pop(), ()):
+                loops += [loop] if loop is not None and loop.repeats else []
+                if name not in names:
+                    names.add(name)
+                    pending.append(name)
+        return names, loops
+
+    def _hold(self, names: Iterable[Name], loop: Event) -> None:
+        for name in names:
+            self._landed[name] += loop.start, loop.end
+            self._carried[name].append(loop)
+
+    def _land(self, work: Iterable[tuple[int, Name]], time: int) -> None:
+        for _, name in work:
+            self._landed[name].append(time)
+
+    def _run(self, event: Event, before: _InFlight) -> _InFlight:
+        """What may be in flight after `event`."""
+        match op := event.op:
+            case pipe.AsyncOp():
+                return before | {(op.queue.value.data, name): 0 for name in _accessed_in(event)}
+            case pipe.CommitOp():
+                return {key: age + (key[0] == op.queue.value.data) for key, age in before.items()}
+            case pipe.WaitOp():
+                queue, newest = op.queue.value.data, op.count.value.data
+                left = {k: age for k, age in before.items() if k[0] != queue or age <= newest}
+                self._land(before.keys() - left.keys(), event.start)
+                return left
+        if not event.repeats or isinstance(op, tile.GridOp):
+            return self._any_path(event, before)
+        # Work only ages, so an iteration adds what it would leave in flight if it were the first.
+        if event not in self._issued:
+            self._issued[event] = self._any_path(event, {})
+            self._hold((name for _, name in self._issued[event]), event)
+        at_head = _either([before, self._issued[event]])
+        if at_head:
+            self._any_path(event, at_head)
+        return at_head
+
+    def _any_path(self, event: Event, before: _InFlight) -> _InFlight:
+        ends = []
+        for path in event.paths:
+            state = before
+            for inner in path:
+                state = self._run(inner, state)
+            ends.append(state)
+        return _either(ends) if ends else before
+
+    def _follow_barriers(self) -> None:
+        """Which slot an await names is a run-time matter, so a transfer lasts until the last
+        await on its ring of barriers; with none after it, until the ring ends."""
+        uses: dict[Name, list[Event]] = defaultdict(list)
+        for event in self._trace.events:
+            if isinstance(event.op, pipe.SignalOp | pipe.AwaitOp | memref.DeallocOp):
+                uses[event.frame, event.op.operands[0]].append(event)
+        followed: set[Event] = set()
+        for ring in self._trace.events:
+            if not isinstance(ring.op, pipe.BarriersOp):
+                continue
+            events = [event for name in self._aliases(ring)[0] for event in uses.get(name, ())]
+            self._busy[ring.frame, ring.op.ring] += events
+            ends = [_last(events, pipe.AwaitOp), _last(events, memref.DeallocOp)]
+            for signal in (event for event in events if isinstance(event.op, pipe.SignalOp)):
+                end = next((end for end in ends if end and end.start > signal.start), None)
+                self._land_transfer(signal, end)
+                followed.add(signal)
+        for event in self._trace.events:
+            if isinstance(event.op, pipe.SignalOp) and event not in followed:
+                self._land_transfer(event, None)
+
+    def _land_transfer(self, signal: Event, end: Event | None) -> None:
+        last = _widened(end, signal) if end else list(signal.ancestors())[-1]
+        for name in _accessed_in(signal):
+            self._landed[name].append(last.end)
+
+
+def _last(events: Iterable[Event], kind: type[Operation]) -> Event | None:
+    found = (event for event in events if isinstance(event.op, kind))
+    return max(found, key=lambda event: event.start, default=None)
+
+
+def _widened(event: Event, origin: Event) -> Event:
+    """`event`, or the outermost loop in which it may happen again without `origin` doing so."""
+    widest = event
+    for around in event.ancestors():
+        if around.repeats and not (around.is_ordered and around.holds(origin)):
+            widest = around
+    return widest
+
+
+def _accessed_in(event: Event) -> Iterator[Name]:
+    for frame, value in event.accessed:
+        yield frame, _ring_of(value)
+    for path in event.paths:
+        for inner in path:
+            yield from _accessed_in(inner)
+
+
+def _ring_of(view: SSAValue) -> SSAValue:
+    """One name for many views, which keeps what is in flight small."""
+    while isinstance(slot := (view := base_of(view)).owner, pipe.SlotOp):
+        view = slot.ring
+    return view
+
+
+def _either(states: list[_InFlight]) -> _InFlight:
+    merged = states[0] if len(states) == 1 else dict(states[0])
+    for state in states[1:]:
+        for key, age in state.items():
+            merged[key] = min(age, merged.get(key, age))
+    return merged

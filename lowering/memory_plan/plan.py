@@ -1,0 +1,242 @@
+"""The plan as data, and the check against the target's capacities."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects import memref
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    ComplexType,
+    FixedBitwidthType,
+    IndexType,
+    IntegerAttr,
+    VectorType,
+    i64,
+)
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from tilepipe.dialects import pipe, tile, vdev
+from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.errors import CapacityError, Error, suggestion
+from tilepipe.lowering.analysis.effects import ALLOCATIONS
+from tilepipe.lowering.analysis.views import kept_axes
+from tilepipe.lowering.memory_plan.liveness import Range, live_ranges
+from tilepipe.lowering.memory_plan.packing import Item, busiest, pack
+from tilepipe.lowering.rewriting import is_pipelined
+
+_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Buffer:
+    value: SSAValue
+    """The result of the allocation."""
+    name: str
+    offset: int | None
+    """Bytes from the start of its scope. Registers have none."""
+    size: int
+    """Bytes, for all its versions."""
+    versions: int
+    alignment: int
+    live: tuple[Range, ...]
+    """One range for each call of its function."""
+
+    @property
+    def op(self) -> Operation:
+        assert isinstance(self.value.owner, Operation)
+        return self.value.owner
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.versions} x {self.size // self.versions:,}"
+
+
+@dataclass(frozen=True)
+class ScopePlan:
+    """One memory of one target."""
+
+    scope: str
+    target: vdev.TargetAttr
+    capacity: int
+    peak: int
+    buffers: tuple[Buffer, ...]
+
+    @property
+    def noun(self) -> str:
+        return f"{self.scope} memory"
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    scopes: tuple[ScopePlan, ...]
+
+    def peak(self, scope: str) -> int:
+        return max((plan.peak for plan in self.scopes if plan.scope == scope), default=0)
+
+    @property
+    def buffers(self) -> dict[SSAValue, Buffer]:
+        return {buffer.value: buffer for plan in self.scopes for buffer in plan.buffers}
+
+    def report(self) -> list[str]:
+        """Lines for `k.explain()`."""
+        lines = []
+        for plan in self.scopes:
+            total = sum(buffer.size for buffer in plan.buffers)
+            saved = f", {total - plan.peak:,} saved by reuse" if total > plan.peak else ""
+            lines.append(f"planned {plan.noun}: {plan.peak:,} of {plan.capacity:,} bytes{saved}")
+            for buffer in sorted(plan.buffers, key=lambda buffer: buffer.offset or 0):
+                where = "in registers" if buffer.offset is None else f"at {buffer.offset:,}"
+                lines.append(f"  {buffer} bytes {where}")
+        return lines
+
+    def write_offsets(self) -> None:
+        for buffer in self.buffers.values():
+            if buffer.offset is not None:
+                buffer.op.attributes[vdev.OFFSET] = IntegerAttr(buffer.offset, i64)
+
+
+def plan_memory(root: Operation, *, reuse: bool = True) -> MemoryPlan:
+    """Lay out the buffers that `root` allocates on the chip, or raise CapacityError.
+
+    Its pipelined loops must have their rings, and may be expanded or not. Without `reuse` no two
+    buffers share space, which suits a back end whose asynchronous work is not in `pipe` ops.
+    """
+    wanted = {op for op in root.walk() if op.name in ALLOCATIONS and _is_on_chip(op)}
+    groups: dict[tuple[str, vdev.TargetAttr], dict[Operation, Item]] = defaultdict(dict)
+    for op, live in (live_ranges(root, wanted.__contains__) if wanted else {}).items():
+        scope, target = tile.scope_of(op.results[0]), vdev.target_of(op)
+        assert scope is not None and target is not None
+        groups[scope, target][op] = Item(_size(op), _alignment(op, scope, target), live)
+    return MemoryPlan(tuple(_plan_scope(*key, items, reuse) for key, items in groups.items()))
+
+
+def _is_on_chip(op: Operation) -> bool:
+    buffer = op.results[0]
+    if (scope := tile.scope_of(buffer)) is None:
+        return False
+    if (target := vdev.target_of(op)) is None:
+        raise Error(
+            f"{describe_value(buffer)} is in {scope!r}, and its function names no target; give "
+            'it a #vdev.target, or use plan-memory{target="nvidia/nvidia-a100"}',
+            place_of(op),
+        )
+    if scope == target.array_scope:
+        return False
+    if scope not in target.scopes:
+        raise Error(
+            f"{target.chip} has no scope {scope!r}; {suggestion(scope, target.scopes)}",
+            place_of(op),
+        )
+    if (parent := op.parent_op()) is not None and is_pipelined(parent):
+        raise Error(
+            f"{describe_value(buffer)} is not a ring yet, so its size is open; run pipe-ring first",
+            place_of(op),
+        )
+    return True
+
+
+def _plan_scope(
+    scope: str, target: vdev.TargetAttr, by_op: dict[Operation, Item], reuse: bool
+) -> ScopePlan:
+    items, capacity = list(by_op.values()), target.option("scopes")[scope]
+    offsets: Sequence[int | None]
+    if target.holds_registers(scope):
+        offsets, peak = [None] * len(items), sum(items[index].size for index in busiest(items))
+    else:
+        offsets = starts = pack(items, capacity, reuse=reuse)
+        peak = max(start + item.size for start, item in zip(starts, items))
+    buffers = tuple(
+        Buffer(op.results[0], _name(op), offset, size, _versions(op), alignment, live)
+        for (op, (size, alignment, live)), offset in zip(by_op.items(), offsets)
+    )
+    plan = ScopePlan(scope, target, capacity, peak, buffers)
+    if peak > capacity:
+        raise _overflow(plan, [buffers[i] for i in busiest(items)] if reuse else buffers)
+    return plan
+
+
+def _overflow(plan: ScopePlan, live: Sequence[Buffer]) -> CapacityError:
+    data = [buffer for buffer in live if not isinstance(buffer.op, pipe.BarriersOp)] or live
+    largest = sorted(data, key=lambda buffer: -buffer.size)
+    listed = [str(buffer) for buffer in data if buffer in largest[:_LISTED]]
+    listed += [f"{len(data) - _LISTED} more"] if len(data) > _LISTED else []
+    total = sum(buffer.size for buffer in data)
+    rest = "barriers and gaps" if len(data) < len(live) else "gaps"
+    extra = f" plus {plan.peak - total:,} for {rest}" if plan.peak > total else ""
+    loop = next((loop for buffer in largest for loop in _loops_using(buffer)), None)
+    return CapacityError(
+        f"this {'pipeline' if loop else 'kernel'} needs {total:,} bytes of {plan.noun} "
+        f"({', '.join(listed)}){extra}, and {plan.target.chip} has {plan.capacity:,}; "
+        f"use {'a smaller depth or ' if largest[0].versions > 1 else ''}smaller tiles",
+        place_of(loop or largest[0].op),
+    )
+
+
+def _loops_using(buffer: Buffer) -> Iterator[Operation]:
+    for use in buffer.value.uses:
+        loop = use.operation.parent_op()
+        if isinstance(use.operation, pipe.SlotOp) and loop is not None and loop.name == "scf.for":
+            yield loop
+
+
+def _name(op: Operation) -> str:
+    name = op.results[0].name_hint
+    return name.removesuffix("_ring") if name else f"the buffer at {place_of(op) or 'no line'}"
+
+
+def _versions(op: Operation) -> int:
+    """A ring's slots are `pipe.slot`s, or the subviews that they were lowered to."""
+    users = [use.operation for use in op.results[0].uses]
+    users = [user for user in users if not isinstance(user, memref.DeallocOp)]
+    is_ring = bool(users) and all(
+        isinstance(user, pipe.SlotOp)
+        or (isinstance(user, memref.SubviewOp) and 0 not in kept_axes(user))
+        for user in users
+    )
+    shape = tile.shape_of(op.results[0])
+    return max(shape[0], 1) if is_ring and shape else 1
+
+
+def _size(op: Operation) -> int:
+    buffer = op.results[0]
+    type_: Any = buffer.type
+    shape, strides, offset = type_.get_shape(), type_.get_strides(), type_.get_offset()
+    element = _bytes_of(type_.element_type)
+    if element is None or DYNAMIC_INDEX in shape or strides is None or None in (offset, *strides):
+        raise Error(
+            f"the size of {describe_value(buffer)} is not known at compile time, so it cannot be "
+            f"in {tile.scope_of(buffer)!r}; allocate the largest size and take a view",
+            place_of(op),
+        )
+    reach = offset + 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides))
+    return int(reach * element) if all(shape) else 0
+
+
+def _bytes_of(element: Attribute) -> int | None:
+    """As in MLIR's data layout, a vector's last axis is padded to a power of two."""
+    if isinstance(element, VectorType) and not element.get_num_scalable_dims():
+        *outer, last = element.get_shape() or (1,)
+        each = _bytes_of(element.element_type)
+        return each and each * math.prod(outer) * _power_of_two(last)
+    if isinstance(element, ComplexType):
+        return 2 * element.element_type.size
+    if isinstance(element, FixedBitwidthType):
+        return _power_of_two(-(-element.bitwidth // 8))
+    return 8 if isinstance(element, IndexType) else None
+
+
+def _power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def _alignment(op: Operation, scope: str, target: vdev.TargetAttr) -> int:
+    natural = _power_of_two(_bytes_of(tile.element_of(op.results[0])) or 1)
+    if isinstance(op, pipe.BarriersOp):
+        return natural
+    asked = op.properties.get("alignment")
+    own = asked.value.data if isinstance(asked, IntegerAttr) else 1
+    return math.lcm(natural, max(own, 1), target.option("alignments", {}).get(scope, 1))
