@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -13,33 +12,43 @@ from tilepipe import dtypes
 from tilepipe.dialects.tile import ArrayFacts
 from tilepipe.errors import Error
 from tilepipe.frontend.trace import ArrayType, ParameterType
-from tilepipe.runtime.arrays import Array, byte_extent, describe_array
+from tilepipe.runtime.arrays import Array, describe_array
+from tilepipe.runtime.layouts import VECTOR_BYTES
 
 Argument = Array | int | float
 
-_VECTOR_BYTES = 16
+_NO_FACTS = ArrayFacts()
 _OVERLAP_EFFORT: Any = 100_000
 
 
-def describe_argument(name: str, value: object) -> Argument:
-    if isinstance(value, Integral):
-        if abs(int(value)) > dtypes.INDEX_LIMIT:
-            raise Error(f"`{name}` is {value}; run-time integers go up to {dtypes.INDEX_LIMIT}")
-        return int(value)
-    if isinstance(value, Real):
-        return float(value)
-    if (array := describe_array(name, value)) is None:
-        raise Error(
-            f"`{name}` is a {type(value).__name__}; a kernel takes arrays, ints and floats by "
-            "position, and anything else as a keyword-only constant"
-        )
+def describe_argument(name: str, value: Any) -> Argument:
+    """Describing a description changes nothing, and costs little."""
+    array = None if type(value) in (int, float) else describe_array(name, value)
+    if array is None:
+        return _number(name, value)
     if not array.shape:
         raise Error(f"`{name}` has no axes; pass it as a number, or reshape it to one element")
-    if max(array.shape) > dtypes.INDEX_LIMIT:
+    if array.layout.longest > dtypes.INDEX_LIMIT:
         raise Error(f"`{name}` has an axis longer than {dtypes.INDEX_LIMIT}; reshape it")
-    if array.address % array.element_size():
+    if array.address % array.layout.element_size:
         raise Error(f"`{name}` does not start at a multiple of its element's size; pass a copy")
     return array
+
+
+def _number(name: str, value: Any) -> int | float:
+    if type(value) is float:
+        return value
+    if type(value) is int or isinstance(value, Integral | np.bool_):
+        if abs(number := int(value)) > dtypes.INDEX_LIMIT:
+            shown = number if number.bit_length() < 200 else "huge"
+            raise Error(f"`{name}` is {shown}; run-time integers go up to {dtypes.INDEX_LIMIT}")
+        return number
+    if isinstance(value, Real) or type(value).__name__ == "bfloat16":
+        return float(value)
+    raise Error(
+        f"`{name}` is a {type(value).__name__}; a kernel takes arrays, ints and floats by "
+        "position, and anything else as a keyword-only constant"
+    )
 
 
 def arrays_among(arguments: Mapping[str, Argument]) -> dict[str, Array]:
@@ -47,29 +56,14 @@ def arrays_among(arguments: Mapping[str, Argument]) -> dict[str, Array]:
 
 
 def type_of(argument: Argument) -> ParameterType:
-    if not isinstance(argument, Array):
-        return type(argument)
-    return ArrayType(argument.dtype, len(argument.shape))
+    return argument.layout.type if isinstance(argument, Array) else type(argument)
 
 
 def facts_of(array: Argument) -> ArrayFacts:
+    """Equal facts are the same object."""
     if not isinstance(array, Array):
-        return ArrayFacts()
-    shape, strides, size = array.shape, array.strides, array.element_size()
-    compact = sum(n * abs(stride) for n, stride in zip(shape, strides)) < 2**31
-    units = [axis for axis, stride in enumerate(strides) if stride == 1]
-    if not units:
-        return ArrayFacts(compact=compact)
-    unit = max(units, key=lambda axis: (shape[axis] > 1, axis))
-    others = strides[:unit] + strides[unit + 1 :]
-    alignment = math.gcd(_VECTOR_BYTES, *(stride * size for stride in others))
-    return ArrayFacts(
-        unit_axis=unit,
-        alignment=1 if array.address % _VECTOR_BYTES or alignment == size else alignment,
-        size_multiple=math.gcd(shape[unit], _VECTOR_BYTES // size),
-        regular=min(shape) > 0 and all(stride >= shape[unit] for stride in others),
-        compact=compact,
-    )
+        return _NO_FACTS
+    return array.layout.unaligned if array.address % VECTOR_BYTES else array.layout.aligned
 
 
 def accept(
@@ -79,30 +73,38 @@ def accept(
     named: Mapping[str, object],
 ) -> dict[str, Argument]:
     """The arguments for a kernel with these parameters, checked before anything is written."""
-    rest = list(types)[len(args) :]
+    if named or len(args) != len(types):
+        args = _in_order(types, args, named)
+    arguments = {}
+    for (name, wanted), value in zip(types.items(), args):
+        argument = describe_argument(name, value)
+        if wanted is float and isinstance(argument, int):
+            argument = float(argument)
+        if (given := type_of(argument)) is not wanted and given != wanted:
+            raise Error(
+                f"`{name}` is {_describe_type(given)}, but this kernel was compiled for "
+                f"{_describe_type(wanted)}; convert it, or compile again with it"
+            )
+        arguments[name] = argument
+    check_writes(arguments, written)
+    return arguments
+
+
+def _in_order(
+    names: Collection[str], args: Sequence[object], named: Mapping[str, object]
+) -> Sequence[object]:
+    rest = list(names)[len(args) :]
     for name in named.keys() - set(rest):
         raise Error(
             f"`{name}` is not one of the arguments left to give ({', '.join(rest) or 'none'}); "
             "constants are fixed by compile()"
         )
     args = [*args, *(named[name] for name in rest if name in named)]
-    if len(args) != len(types):
+    if len(args) != len(names):
         raise Error(
-            f"this kernel takes {len(types)} arguments ({', '.join(types)}), not {len(args)}"
+            f"this kernel takes {len(names)} arguments ({', '.join(names)}), not {len(args)}"
         )
-    arguments = {}
-    for (name, wanted), value in zip(types.items(), args):
-        argument = describe_argument(name, value)
-        if wanted is float and isinstance(argument, int):
-            argument = float(argument)
-        if (given := type_of(argument)) != wanted:
-            raise Error(
-                f"`{name}` is {_describe_type(given)}, but this kernel was compiled for "
-                f"{_describe_type(wanted)}; convert it, or compile again with it"
-            )
-        arguments[name] = argument
-    _check_writes(arguments, written)
-    return arguments
+    return args
 
 
 def _describe_type(type_: ParameterType) -> str:
@@ -111,36 +113,31 @@ def _describe_type(type_: ParameterType) -> str:
     return "an int" if type_ is int else "a float"
 
 
-def _check_writes(arguments: Mapping[str, Argument], written: Collection[str]) -> None:
+def check_writes(arguments: Mapping[str, Argument], written: Collection[str]) -> None:
     """Schedules take different arguments not to overlap, so hold the real ones to that."""
-    arrays = arrays_among(arguments)
     for name in written:
-        array = arrays[name]
+        array = arguments[name]
+        assert isinstance(array, Array)
         if not array.writable:
             raise Error(f"the kernel writes `{name}`, which is read-only; pass a writable array")
-        if _repeats_elements(array):
+        if array.layout.repeats_elements:
             raise Error(f"the kernel writes `{name}`, whose elements overlap; pass a plain array")
-        for other_name, other in arrays.items():
-            if other_name != name and _may_overlap(array, other):
+        start, end = array.address + array.layout.start, array.address + array.layout.end
+        for other_name, other in arguments.items():
+            if (
+                isinstance(other, Array)
+                and other.address + other.layout.start < end
+                and start < other.address + other.layout.end
+                and other_name != name
+                and _may_overlap(array, other)
+            ):
                 raise Error(
                     f"the kernel writes `{name}`, which overlaps `{other_name}`; pass separate "
                     "arrays, or load and store through one parameter"
                 )
 
 
-def _repeats_elements(array: Array) -> bool:
-    reach = 0
-    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape) if n > 1):
-        if stride <= reach:
-            return 0 not in array.shape
-        reach += stride * (size - 1)
-    return False
-
-
 def _may_overlap(a: Array, b: Array) -> bool:
-    (a_start, a_end), (b_start, b_end) = byte_extent(a), byte_extent(b)
-    if 0 in a.shape + b.shape or a_end <= b_start or b_end <= a_start:
-        return False
     try:
         return bool(np.shares_memory(a.as_numpy(), b.as_numpy(), _OVERLAP_EFFORT))
     except np.exceptions.TooHardError:

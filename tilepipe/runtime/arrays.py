@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,9 +17,16 @@ from numpy.typing import NDArray
 from tilepipe import dtypes
 from tilepipe.errors import Error
 from tilepipe.runtime import dlpack
+from tilepipe.runtime.layouts import REMEMBERED, Layout, layout_of
+
+# NumPy's C interface fixes both. Its Python interface takes ten times as long to give them.
+_DATA_POINTER_OFFSET, _WRITABLE_FLAG = object.__basicsize__, 0x400
+_pointer_at = ctypes.c_size_t.from_address
+
+_NEAREST_DTYPES = {"float": "float32", "int": "int32", "uint": "int32"}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Array:
     """It has the methods of a torch tensor that an emitted `launch` calls."""
 
@@ -33,6 +42,10 @@ class Array:
     owner: Any = field(default=None, repr=False)
     """What the user passed."""
     keep_alive: Any = field(default=None, repr=False)
+    layout: Layout = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self.layout = layout_of(self.dtype, self.shape, self.strides)
 
     def data_ptr(self) -> int:
         return self.address
@@ -41,7 +54,7 @@ class Array:
         return self.strides if axis is None else self.strides[axis]
 
     def element_size(self) -> int:
-        return dtypes.SIZES[self.dtype]
+        return self.layout.element_size
 
     def as_numpy(self) -> NDArray[Any]:
         """A view of the same memory. For a device's array, only its addresses mean anything."""
@@ -59,10 +72,8 @@ class Array:
 
 
 def byte_extent(array: Array) -> tuple[int, int]:
-    """The lowest address of an array that is not empty, and the one past its highest."""
-    reaches = [s * (n - 1) * array.element_size() for s, n in zip(array.strides, array.shape)]
-    start = array.address + sum(min(reach, 0) for reach in reaches)
-    return start, start + sum(map(abs, reaches)) + array.element_size()
+    """The lowest address of an array, and the one past its highest."""
+    return array.address + array.layout.start, array.address + array.layout.end
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -75,20 +86,20 @@ def is_torch_tensor(value: object) -> bool:
 
 def describe_array(name: str, value: Any) -> Array | None:
     """None if `value` is no array."""
+    if type(value) is np.ndarray:
+        return _from_numpy(name, value)
     if isinstance(value, Array):
         return value
     if isinstance(value, np.ndarray):
-        _check_dtype(name, str(value.dtype))
-        strides = _in_elements(name, value.strides, value.itemsize)
-        address, read_only = value.__array_interface__["data"]
-        return Array(
-            address, value.shape, strides, value.dtype.name, "cpu", 0, not read_only, value
-        )
+        if hasattr(value, "_mask"):
+            raise Error(f"`{name}` is a masked array; pass its data")
+        return _from_numpy(name, value)
     if is_torch_tensor(value):
         return _from_torch(name, value)
     interface = getattr(value, "__cuda_array_interface__", None)
-    if interface is not None and (
-        interface["typestr"][1] == "f" or not hasattr(value, "__dlpack__")
+    # That interface has no name for bfloat16, so libraries pass it off as other 16-bit types.
+    if interface is not None and not (
+        interface["typestr"][1:] in ("V2", "u2", "i2") and hasattr(value, "__dlpack__")
     ):
         dtype = _check_dtype(name, str(np.dtype(interface["typestr"])))
         if interface.get("mask") is not None:
@@ -114,6 +125,20 @@ def describe_array(name: str, value: Any) -> Array | None:
     return None
 
 
+def _from_numpy(name: str, value: NDArray[Any]) -> Array:
+    dtype, strides = _numpy_elements(name, value.dtype, value.strides)
+    address = _pointer_at(id(value) + _DATA_POINTER_OFFSET).value
+    writable = value.flags.num & _WRITABLE_FLAG != 0
+    return Array(address, value.shape, strides, dtype, "cpu", 0, writable, value)
+
+
+@lru_cache(REMEMBERED)
+def _numpy_elements(
+    name: str, dtype: np.dtype[Any], strides: tuple[int, ...]
+) -> tuple[str, tuple[int, ...]]:
+    return _check_dtype(name, str(dtype)), _in_elements(name, strides, dtype.itemsize)
+
+
 def _from_torch(name: str, value: Any) -> Array:
     torch = sys.modules["torch"]
     dtype, device = _check_dtype(name, dtypes.name_of(value.dtype)), value.device
@@ -125,9 +150,12 @@ def _from_torch(name: str, value: Any) -> Array:
 
 
 def _check_dtype(name: str, dtype: str) -> str:
-    if dtype not in dtypes.SIZES:
-        raise Error(f"`{name}` has dtype {dtype}; convert it to one of {', '.join(dtypes.SIZES)}")
-    return dtype
+    if dtype in dtypes.SIZES:
+        return dtype
+    known = ", ".join(dtypes.SIZES)
+    if nearest := _NEAREST_DTYPES.get(dtype.rstrip("0123456789")):
+        raise Error(f"`{name}` has dtype {dtype}; convert it to {nearest} (kernels take {known})")
+    raise Error(f"`{name}` has dtype {dtype}; convert it to one of {known}")
 
 
 def _in_elements(name: str, strides: Sequence[int], size: int) -> tuple[int, ...]:

@@ -71,7 +71,7 @@ def read(name: str, value: Any) -> Tensor:
     if kind == b"dltensor_versioned":
         versioned = _Versioned.from_address(pointer)
         tensor, flags = versioned.tensor, versioned.flags
-    dtype = f"{_TYPE_CODES.get(tensor.code, 'unknown')}{tensor.bits}"
+    dtype = f"{_TYPE_CODES.get(tensor.code, 'unknown')}{tensor.bits}".replace("bool8", "bool")
     return Tensor(
         address=(tensor.data or 0) + tensor.byte_offset,
         shape=tuple(tensor.shape[: tensor.ndim]),
