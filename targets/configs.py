@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilepipe.errors import InvalidValueError, Place, suggestion
 from tilepipe.targets import chips
@@ -27,11 +29,16 @@ _MAX_NESTING = 8
 _PREFIXES = {"cuda": ("arch", "sm_"), "nvptx": ("mcpu", "sm_"), "rocm": ("mcpu", "gfx")}
 
 
-class Resolved(NamedTuple):
+@dataclass(frozen=True)
+class Resolved:
     config: Mapping[str, Any]
     """It is shared, and never changed."""
     product: str
     """The built-in tag that it derives from, or nothing."""
+
+    @cached_property
+    def text(self) -> str:
+        return json.dumps(self.config, separators=(",", ":"))
 
 
 _registered: dict[str, Resolved] = {}

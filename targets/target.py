@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import json
 import os
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -129,12 +128,8 @@ class Target:
     def __exit__(self, *exception: object) -> None:
         _entered.set(_entered.get()[:-1])
 
-    @cached_property
-    def _text(self) -> str:
-        return json.dumps(self._resolved.config, separators=(",", ":"))
-
     def __str__(self) -> str:
-        return self._text
+        return self._resolved.text
 
     __repr__ = __str__
 

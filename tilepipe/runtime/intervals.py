@@ -28,7 +28,9 @@ def _quotient(function: Callable[[int, int], int]) -> Callable[[Interval, Interv
     def bound(a: Interval, b: Interval) -> Interval:
         divisors = [y for y in (*b, -1, 1) if y and b[0] <= y <= b[1]]
         results = [function(x, y) for x in a for y in divisors] or [0]
-        return hull((min(results), max(results)), (0, 0) if b[0] <= 0 <= b[1] else (results[0],) * 2)
+        return hull(
+            (min(results), max(results)), (0, 0) if b[0] <= 0 <= b[1] else (results[0],) * 2
+        )
 
     return bound
 

@@ -142,17 +142,17 @@ class _Walk:
             condition, *sides = self._all(op.operands)
             return _hull_of(side for side, taken in zip(sides, _taken(condition)) if taken)
         if (divisor := _divisor_of_remainder(op)) is not None:
-            return None if (known := self.values.get(divisor)) is None else intervals.remainder(known)
+            return (bound := self.values.get(divisor)) and intervals.remainder(bound)
         operands = self._all(op.operands)
         if op.results[0].type == i1 and not isinstance(op, arith.CmpiOp):
             operands = [operand or EITHER for operand in operands]
-        if None in operands:
+        if len(known := list(filter(None, operands))) < len(operands):
             return None
         if isinstance(op, arith.CmpiOp):
             meaning = intervals.COMPARISONS.get(op.predicate.value.data)
         else:
             meaning = intervals.OPS.get(op.name)
-        return None if meaning is None else meaning(*operands)
+        return None if meaning is None else meaning(*known)
 
     def _grid(self, grid: tile.GridOp) -> None:
         extents = self._all(grid.extents)
