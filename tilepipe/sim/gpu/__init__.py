@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilepipe import emitted
-from tilepipe.errors import Error, Place
-from tilepipe.sim.gpu.memory import Clock, GlobalArray
+from tilepipe.errors import Error, InvalidValueError, Place
+from tilepipe.sim.gpu.memory import GlobalArray
+from tilepipe.sim.gpu.order import Clock
 
 
 def simulate(
@@ -51,6 +52,8 @@ def _located(error: BaseException, source: str, clock: Clock) -> BaseException:
     if isinstance(error, Error):
         block = f" (in block {clock.block})" if clock.block >= 0 else ""
         return type(error)(error.message + block, place)
+    if isinstance(error, ValueError) and place is not None and clock.block < 0:
+        return InvalidValueError(str(error), place)  # `launch` refused its arguments.
     if place is None and not isinstance(error, SyntaxError):
         return error
     return Error(f"the emitted code failed with {type(error).__name__}: {error}", place)

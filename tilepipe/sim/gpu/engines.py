@@ -1,21 +1,26 @@
-"""The asynchronous engines of one block. Work lands only when a wait forces it to."""
+"""The asynchronous engines of a block. Their accesses stay open until a wait retires them."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilepipe.errors import RaceError
-from tilepipe.sim.gpu.memory import Clock, GlobalArray, masked_read
-from tilepipe.sim.gpu.shared import RELEASED, Shared
+from tilepipe.sim.gpu.functions import as_factor
+from tilepipe.sim.gpu.mbarriers import MBarriers
+from tilepipe.sim.gpu.memory import GlobalArray, Offsets
+from tilepipe.sim.gpu.numerics import product
+from tilepipe.sim.gpu.order import Clock, Engine, Timeline
+from tilepipe.sim.gpu.shared import Shared
 from tilepipe.sim.gpu.tensors import PendingSum, Pointer, Tensor, data_of
 
-Landing = Callable[[], None]
+_MUST_BE_WAITED_FOR = (Engine.CP_ASYNC, Engine.WGMMA, Engine.TMA_LOAD, Engine.TMA_STORE)
 
 
 @dataclass(frozen=True)
@@ -30,175 +35,131 @@ class Descriptor:
 
     def __post_init__(self) -> None:
         size = self.base.element_size()
-        aligned = [self.base.data_ptr(), *(stride * size for stride in self.strides[:-1])]
+        steps = [*self.strides[:-1], self.block_shape[-1]]
         if (
-            any(n % 16 for n in aligned)
+            any(n % 16 for n in [self.base.data_ptr(), *(step * size for step in steps)])
             or self.strides[-1] != 1
             or min(*self.shape, *self.strides) < 1
+            or not len(self.shape) == len(self.strides) == len(self.block_shape) <= 5
         ):
             raise ValueError(f"TMA cannot describe `{self.base.name}`")
 
+    @property
+    def dtype(self) -> Any:
+        return self.base.dtype.type
 
-@dataclass
-class _Barrier:
-    count: int
-    arrivals: int = 0
-    expected_bytes: int = 0
-    phase: int = 0
-    copies: list[tuple[int, Landing]] = field(default_factory=list)
-
-
-def product(a: NDArray[Any], b: NDArray[Any], total: NDArray[Any]) -> Any:
-    return total + a.astype(np.float32) @ b.astype(np.float32)
+    def box(self, corner: Sequence[Any], slot: Shared) -> tuple[Offsets, NDArray[np.bool_]]:
+        """The offsets of a block's elements, and which of them are inside the array."""
+        starts = [operator.index(start) for start in corner]
+        if starts[-1] * self.base.element_size() % 16 or slot.shape != list(self.block_shape):
+            raise RaceError("a TMA copy must start at a multiple of 16 bytes, and fill its slot")
+        ranges = [np.arange(at, at + n) for at, n in zip(starts, slot.shape, strict=True)]
+        offsets, inside = np.zeros((), np.int64), np.ones((), bool)
+        for index, size, stride in zip(np.ix_(*ranges), self.shape, self.strides):
+            offsets, inside = offsets + index * stride, inside & (index >= 0) & (index < size)
+        return offsets, inside
 
 
 class Engines:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._allocations: list[Shared] = []
-        self._open: list[Landing] = []
-        self._groups: list[list[Landing]] = []
-        self._products: list[Landing] = []
-        self._barriers: dict[int, _Barrier] = {}
+    def __init__(self, clock: Clock, mbarriers: MBarriers) -> None:
+        self._clock, self._mbarriers = clock, mbarriers
+        self._groups: defaultdict[Timeline, deque[int]] = defaultdict(deque)
+        """When each group in flight was committed."""
 
     def finish_block(self) -> None:
-        in_flight = {
-            "cp.async": self._open or any(self._groups),
-            "wgmma": self._products,
-            "TMA": any(barrier.copies for barrier in self._barriers.values()),
-        }
-        for engine, work in in_flight.items():
-            if work:
-                raise RaceError(f"the kernel ends with {engine} work still in flight")
-        self._allocations.clear()
-        self._groups.clear()
-        self._barriers.clear()
-
-    def allocate(self, dtype: Any, shape: Sequence[int], layout: object) -> Shared:
-        self._allocations.append(Shared.allocate(dtype, shape))
-        return self._allocations[-1]
-
-    def fence(self) -> None:
-        for allocation in self._allocations:
-            allocation.fence()
-
-    def barrier(self) -> None:
         self._clock.barrier()
-        for allocation in self._allocations:
-            allocation.barrier()
+        for timeline, stamp in self._clock.issued.items():
+            is_open = stamp > self._clock.partition.known[timeline]
+            if is_open and timeline.engine in _MUST_BE_WAITED_FOR:
+                raise RaceError(f"the kernel ends with {timeline.engine} work still in flight")
+        self._groups.clear()
+        self._mbarriers.finish_block()
+
+    def allocate(
+        self, element_ty: Any, shape: Sequence[int], layout: object, value: Tensor | None = None
+    ) -> Shared:
+        memory = Shared.allocate(self._clock, element_ty, shape)
+        if value is not None:
+            memory.store(value)
+        return memory
+
+    def _commit(self, engine: Engine) -> None:
+        self._groups[self._clock.own(engine)].append(self._clock.now)
+
+    def _retire(self, engine: Engine, outstanding: int) -> None:
+        timeline = self._clock.own(engine)
+        while len(self._groups[timeline]) > outstanding:
+            self._clock.partition.done[timeline] = self._groups[timeline].popleft()
 
     # cp.async
 
-    def cp_async(self, slot: Shared, pointer: Pointer, mask: Any = True) -> None:
-        array, offsets = pointer.array, pointer.offsets
-        values = masked_read(array, offsets, data_of(mask), 0)
-        source = offsets[np.broadcast_to(data_of(mask), offsets.shape)]
-        slot.start_write()
-        array.hold(source, 1)
-
-        def land() -> None:
-            array.hold(source, -1)
-            slot.finish_write(values, by_threads=True)
-
-        self._open.append(land)
+    def cp_async(self, smem: Shared, pointer: Pointer, mask: Any = None, **hints: Any) -> None:
+        timeline = self._clock.own(Engine.CP_ASYNC)
+        values = pointer.array.read(pointer.data, mask is None or data_of(mask), 0, timeline)
+        smem.write(values.view(pointer.element), timeline)
 
     def commit_group(self) -> None:
-        self._groups.append(self._open)
-        self._open = []
+        self._commit(Engine.CP_ASYNC)
 
     def wait_group(self, num_outstanding: int = 0) -> None:
-        while len(self._groups) > num_outstanding:
-            for land in self._groups.pop(0):
-                land()
+        self._retire(Engine.CP_ASYNC, num_outstanding)
+        self._clock.barrier()  # Triton adds it.
 
-    # TMA and its barriers
-
-    def _barrier(self, cell: Shared) -> _Barrier:
-        if (barrier := self._barriers.get(cell.data.ctypes.data)) is None:
-            raise RaceError("use of an mbarrier that is not initialised")
-        return barrier
-
-    def barrier_init(self, cell: Shared, count: int) -> None:
-        cell.store(Tensor(0))
-        self._barriers[cell.data.ctypes.data] = _Barrier(count)
-
-    def barrier_invalidate(self, cell: Shared) -> None:
-        if (barrier := self._barrier(cell)).copies or barrier.arrivals:
-            raise RaceError("an mbarrier is invalidated with a phase still in flight")
-        del self._barriers[cell.data.ctypes.data]
-
-    def barrier_expect(self, cell: Shared, size: int, pred: Any = True) -> None:
-        if pred:
-            barrier = self._barrier(cell)
-            if barrier.arrivals == barrier.count:
-                raise RaceError("an mbarrier is armed again before its last phase was waited for")
-            barrier.arrivals += 1
-            barrier.expected_bytes += size
+    # TMA
 
     def tma_load(
-        self,
-        descriptor: Descriptor,
-        corner: Sequence[Any],
-        cell: Shared,
-        slot: Shared,
-        pred: Any = True,
+        self, array: Descriptor, corner: Sequence[Any], cell: Shared, slot: Shared, pred: Any = True
     ) -> None:
-        if not pred:
-            return
-        starts = [operator.index(start) for start in corner]
-        if starts[-1] * slot.data.itemsize % 16 or list(slot.data.shape) != list(
-            descriptor.block_shape
-        ):
-            raise RaceError("a TMA copy must start at a multiple of 16 bytes, and fill its slot")
-        offsets, inside = np.zeros(slot.data.shape, np.int64), np.ones(slot.data.shape, bool)
-        axes = np.ix_(*(np.arange(start, start + n) for start, n in zip(starts, slot.data.shape)))
-        for index, size, stride in zip(axes, descriptor.shape, descriptor.strides):
-            offsets, inside = offsets + index * stride, inside & (index >= 0) & (index < size)
-        values = masked_read(descriptor.base, offsets, inside, 0)
-        barrier = self._barrier(cell)
-        for memory in (cell, slot):
-            memory.check_fenced("TMA", writes=True)
-        slot.start_write()
-        barrier.copies.append((values.nbytes, lambda: slot.finish_write(values, by_threads=False)))
+        if pred:
+            offsets, inside = array.box(corner, slot)
+            timeline = self._mbarriers.start_copy(cell)
+            values = array.base.read(offsets, inside, 0, timeline)
+            slot.write(values, timeline)
+            self._mbarriers.finish_copy(cell, values.nbytes)
 
-    def barrier_wait(self, cell: Shared, phase: Any, pred: Any = True) -> None:
-        barrier = self._barrier(cell)
-        if not pred or operator.index(phase) != barrier.phase:
-            return  # That phase is already over, as far as the hardware can tell.
-        copied = sum(size for size, _ in barrier.copies)
-        if barrier.arrivals < barrier.count or copied < barrier.expected_bytes:
-            raise RaceError("deadlock: nothing will complete the phase that this waits for")
-        if copied > barrier.expected_bytes:
-            raise RaceError(f"an mbarrier expects {barrier.expected_bytes} bytes and gets {copied}")
-        for _, land in barrier.copies:
-            land()
-        self._barriers[cell.data.ctypes.data] = _Barrier(barrier.count, phase=barrier.phase ^ 1)
+    def tma_store(self, array: Descriptor, corner: Sequence[Any], slot: Shared) -> None:
+        if min(map(operator.index, corner)) < 0 or slot.dtype != array.dtype:
+            raise RaceError("a TMA store cannot start before its array, or convert elements")
+        offsets, inside = array.box(corner, slot)
+        values = slot.read(self._clock.own(Engine.TMA_STORE))
+        array.base.write(offsets, values, inside, self._clock.own(Engine.TMA_WRITES))
+        self._commit(Engine.TMA_STORE)
+
+    def store_wait(self, pendings: int) -> None:
+        """This is `cp.async.bulk.wait_group.read`. Triton 3.6 cannot wait for the writes."""
+        self._retire(Engine.TMA_STORE, pendings)
+        self._clock.barrier()  # Triton adds it.
 
     # wgmma
 
-    def warpgroup_mma(self, a: Shared, b: Shared, total: Tensor, is_async: bool = False) -> Tensor:
-        factors = [a.read(), b.read()]
-        for factor in (a, b):
-            factor.check_fenced("wgmma", writes=False)
-        start = total.eventual if isinstance(total, PendingSum) else total.data
-        result = PendingSum(product(factors[0], factors[1], start))
-        result.is_done = not is_async
-        if not is_async:
-            self.warpgroup_mma_wait(0, [result])
-            return result
-
-        def land() -> None:
-            result.is_done = True
-            for factor in (a, b):
-                factor.readers[...] -= 1
-                factor.state[...] |= RELEASED
-
-        for factor in (a, b):
-            factor.readers[...] += 1
-        self._products.append(land)
-        return result
+    def warpgroup_mma(
+        self,
+        a: Shared | Tensor,
+        b: Shared,
+        acc: Tensor,
+        *,
+        use_acc: Any = True,
+        precision: str | None = None,
+        is_async: bool = False,
+    ) -> Tensor:
+        timeline = self._clock.own(Engine.WGMMA if is_async else Engine.BLOCKING_WGMMA)
+        left = a.read(timeline) if isinstance(a, Shared) else a.data
+        start = acc.eventual if isinstance(acc, PendingSum) else acc.data
+        total = product(
+            as_factor(left), as_factor(b.read(timeline)), start if use_acc else np.zeros_like(start)
+        )
+        if is_async:
+            self._commit(Engine.WGMMA)
+            return PendingSum(total, self._clock.now)
+        self._retire(Engine.WGMMA, 0)
+        self._clock.partition.done[timeline] = self._clock.now
+        return Tensor(total)
 
     def warpgroup_mma_wait(self, num_outstanding: int, deps: Sequence[Any]) -> Any:
-        while len(self._products) > num_outstanding:
-            self._products.pop(0)()
-        return deps[0] if len(deps) == 1 else tuple(deps)
+        self._retire(Engine.WGMMA, num_outstanding)
+        retired = self._clock.partition.done[self._clock.own(Engine.WGMMA)]
+        results = [
+            Tensor(dep.eventual) if isinstance(dep, PendingSum) and dep.stamp <= retired else dep
+            for dep in deps
+        ]
+        return results[0] if len(results) == 1 else tuple(results)

@@ -1,26 +1,37 @@
 """A NumPy model of Gluon, which has no interpreter of its own. The source runs unchanged.
 
-A block is one thread of control: layouts are not modelled, nor the barriers that Triton inserts.
-The model follows the PTX manual's rules and has not been compared with hardware.
+A partition is one thread of control: layouts are not modelled. The model knows the spellings of
+Triton 3.6 and 3.9, and gives only the guarantees of both. It follows the PTX manual's rules and has
+not been compared with hardware.
 """
 
 from __future__ import annotations
 
+import ast
 import builtins
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tilepipe import dtypes, emitted
-from tilepipe.sim.gpu.engines import Descriptor, Engines, product
-from tilepipe.sim.gpu.memory import Clock, GlobalArray, masked_read, masked_write
-from tilepipe.sim.gpu.tensors import Pointer, Tensor, data_of
+from tilepipe.sim.gpu.engines import Descriptor, Engines
+from tilepipe.sim.gpu.functions import FUNCTIONS, LIBDEVICE, PropagateNan, mma
+from tilepipe.sim.gpu.mbarriers import MBarriers
+from tilepipe.sim.gpu.memory import GlobalArray
+from tilepipe.sim.gpu.order import Clock
+from tilepipe.sim.gpu.partitions import Partitions
+from tilepipe.sim.gpu.tensors import PendingSum, Pointer, Tensor, to_tensor
+
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 
 
 def run(source: str, arguments: Sequence[Any], clock: Clock) -> None:
-    triton = _modules(Engines(clock), clock)
+    triton = _modules(_Device(source, clock))
 
     def import_(name: str, globals_: Any, locals_: Any, members: Any, level: int) -> Any:
         root, *path = name.split(".")
@@ -31,127 +42,171 @@ def run(source: str, arguments: Sequence[Any], clock: Clock) -> None:
             module = getattr(module, part)
         return module
 
-    namespace = emitted.execute(source, __builtins__=vars(builtins) | {"__import__": import_})
-    namespace["launch"](*arguments)
+    hooks = {"__import__": import_, "__assigned__": _assigned, "__range__": _range}
+    emitted.execute(source, __builtins__=vars(builtins) | hooks)["launch"](*arguments)
+
+
+class _DeviceSemantics(ast.NodeTransformer):
+    """On the device, assigned numbers and loop counters are tensors, which divide as in C."""
+
+    def visit_Assign(self, node: ast.Assign) -> ast.Assign:
+        call = ast.Call(ast.Name("__assigned__", ast.Load()), [node.value], [])
+        node.value = ast.copy_location(call, node.value)
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        match node.iter:
+            case ast.Call(func=ast.Name(id="range") as name):
+                name.id = "__range__"
+        return self.generic_visit(node)
+
+
+def _assigned(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_assigned, value))
+    return to_tensor(value) if isinstance(value, int | float) else value
+
+
+def _range(*bounds: Any) -> Iterator[Tensor]:
+    """`scf.for` counts up. Triton turns a loop around only if its step is a negative constant."""
+    dtype = np.result_type(*(to_tensor(bound).data for bound in bounds))
+    counts = range(*map(operator.index, bounds))
+    if counts.step < 0 and isinstance(bounds[2], Tensor):
+        raise ValueError("a step that is known only at run time must be positive")
+    return (Tensor(np.asarray(count, dtype)) for count in counts)
+
+
+@lru_cache(maxsize=8)
+def _device_code(source: str) -> dict[int, CodeType]:
+    """Each function of the file as the device would run it, by its first line."""
+    tree = ast.fix_missing_locations(_DeviceSemantics().visit(ast.parse(source)))
+    module = compile(tree, emitted.file_name(source), "exec", dont_inherit=True)
+    return {code.co_firstlineno: code for code in module.co_consts if isinstance(code, CodeType)}
+
+
+class _Device:
+    def __init__(self, source: str, clock: Clock) -> None:
+        self.source, self.clock = source, clock
+        self.partitions = Partitions(clock)
+        self.mbarriers = MBarriers(clock, self.partitions)
+        self.engines = Engines(clock, self.mbarriers)
+        self.grid: Sequence[int] = ()
+        self.position: Sequence[int] = ()
+
+    def jit(self, function: Any = None, **options: Any) -> Any:
+        if function is None:
+            return self.jit
+        function.__code__ = _device_code(self.source)[function.__code__.co_firstlineno]
+        return _Jitted(function, self)
+
+    def run_grid(self, block: Callable[[], None], grid: Sequence[int], warps: int) -> None:
+        self.grid = (*grid, 1, 1)[:3]
+        for number, position in enumerate(itertools.product(*map(range, self.grid[::-1]))):
+            self.position = position[::-1]
+            self.clock.start_block(number, warps)
+            block()
+            self.engines.finish_block()
 
 
 class _Jitted:
-    def __init__(self, function: Callable[..., None], engines: Engines, clock: Clock) -> None:
-        self._function, self._engines, self._clock = function, engines, clock
+    def __init__(self, function: Callable[..., Any], device: _Device) -> None:
+        self._function, self._device = function, device
+        self.__name__ = function.__name__
 
-    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
-        def launch(*arguments: Any, **options: Any) -> None:
-            names = self._function.__code__.co_varnames
-            types = [self._function.__annotations__.get(name, np.int32) for name in names]
-            values = list(map(_on_device, arguments, types))
-            for block in range(grid[0]):
-                self._clock.start_block(block)
-                self._function(*values)
-                self._engines.finish_block()
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._function(*arguments, **keywords)
+
+    def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
+        def launch(*arguments: Any, num_warps: int = 4, **options: Any) -> None:
+            code, types = self._function.__code__, self._function.__annotations__
+            names = code.co_varnames[: code.co_argcount]
+            given = dict(zip(names, arguments)) | options
+            values = {name: _on_device(given[name], types.get(name)) for name in names}
+            self._device.run_grid(lambda: self._function(**values), grid, num_warps)
 
         return launch
 
 
-def _on_device(argument: Any, integer: Any) -> Any:
+def _constexpr(value: Any) -> Any:
+    return value
+
+
+def _on_device(argument: Any, annotation: Any) -> Any:
     if isinstance(argument, GlobalArray):
-        return Pointer(argument, np.zeros((), np.int64))
-    if isinstance(argument, int | float):
-        return Tensor(integer(argument) if isinstance(argument, int) else np.float32(argument))
-    return argument
+        return Pointer(argument, np.zeros((), np.int64), argument.dtype.type)
+    if annotation is _constexpr or not isinstance(argument, int | float):
+        return argument
+    default = {bool: np.bool_, int: np.int32}.get(type(argument), np.float32)
+    return Tensor((annotation or default)(argument))
+
+
+class _Layout:
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    get_default_for = staticmethod(lambda *arguments, **keywords: _Layout())
 
 
 class _Language(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
-        if name in dtypes.SIZES:
+        if name in dtypes.SIZES or name in _INTEGERS:
             return dtypes.numpy_type(name)
         if name.endswith("Layout"):
-            return lambda *args, **kwargs: None
+            return _Layout
         raise AttributeError(f"the Gluon model has no gl.{name}")
 
 
-def _elementwise(function: Callable[..., Any]) -> Callable[..., Tensor]:
-    """Python numbers take the type of the other operand, or 32 bits if that is one too."""
-
-    def apply(*operands: Any, propagate_nan: object = None) -> Tensor:
-        result = function(*map(data_of, operands))
-        if any(isinstance(value, Tensor) for value in operands[-2:]):
-            return Tensor(result)
-        return Tensor(result.astype(np.int32 if isinstance(operands[-1], int) else np.float32))
-
-    return apply
-
-
-def _constant_in_runs(tile: Tensor, runs: Sequence[int]) -> Tensor:
-    for axis, run in enumerate(runs):
-        firsts = tile.data.take(range(0, tile.data.shape[axis], run), axis)
-        if not np.array_equal(firsts.repeat(run, axis), tile.data):
-            raise ValueError(f"this is not constant in runs of {run}, as the hint promises")
-    return tile
-
-
-def _cast(value: Any, dtype: Any, bitcast: bool = False) -> Tensor:
-    return Tensor(np.int32(value).view(dtype)) if bitcast else Tensor(data_of(value)).to(dtype)
-
-
-def _multiply(a: Tensor, b: Tensor, total: Tensor) -> Tensor:
-    return Tensor(product(a.data, b.data, total.data))
-
-
-def _modules(engines: Engines, clock: Clock) -> SimpleNamespace:
+def _modules(device: _Device) -> SimpleNamespace:
+    clock, engines, mbarriers = device.clock, device.engines, device.mbarriers
+    extra = SimpleNamespace(libdevice=SimpleNamespace(**LIBDEVICE))
     language = _Language(
-        constexpr=None,
-        int32=np.int32,
-        int64=np.int64,
+        **FUNCTIONS,
+        constexpr=_constexpr,
+        int1=np.bool_,
         static_range=range,
-        program_id=lambda axis: Tensor(np.int32(clock.block if axis == 0 else 0)),
-        arange=lambda start, stop, layout: Tensor(np.arange(start, stop, dtype=np.int32)),
-        full=lambda shape, value, dtype, layout: Tensor(np.full(shape, data_of(value), dtype)),
-        cast=_cast,
-        div_rn=_elementwise(np.divide),
-        convert_layout=lambda tile, layout: Tensor(tile.data),
-        permute=lambda tile, order: Tensor(tile.data.transpose(order)),
-        broadcast=lambda a, b: [Tensor(side) for side in np.broadcast_arrays(a.data, b.data)],
-        maximum=_elementwise(np.maximum),
-        minimum=_elementwise(np.minimum),
-        where=_elementwise(np.where),
-        max_constancy=_constant_in_runs,
-        dot_fma=_multiply,
-        load=lambda at, mask=True, other=0: Tensor(
-            masked_read(at.array, at.offsets, data_of(mask), data_of(other))
-        ),
-        store=lambda at, tile, mask=True: masked_write(
-            at.array, at.offsets, tile.data, data_of(mask)
-        ),
+        program_id=lambda axis: to_tensor(device.position[axis]),
+        num_programs=lambda axis: to_tensor(device.grid[axis]),
+        num_warps=lambda: clock.partition.warps,
         allocate_shared_memory=engines.allocate,
-        barrier=engines.barrier,
+        barrier=clock.barrier,
+        thread_barrier=clock.barrier,
+        warp_specialize=device.partitions.specialize,
+        extra=extra,
     )
-    ampere = SimpleNamespace(
-        mma_v2=_multiply,
-        async_copy=SimpleNamespace(
-            async_load=engines.cp_async,
-            commit_group=engines.commit_group,
-            wait_group=engines.wait_group,
-        ),
+    async_copy = SimpleNamespace(
+        async_load=engines.cp_async,
+        async_copy_global_to_shared=engines.cp_async,
+        commit_group=engines.commit_group,
+        wait_group=engines.wait_group,
     )
     hopper = SimpleNamespace(
-        fence_async_shared=engines.fence,
+        fence_async_shared=clock.fence,
         warpgroup_mma=engines.warpgroup_mma,
+        warpgroup_mma_init=lambda value: PendingSum(value.data, 0),
         warpgroup_mma_wait=engines.warpgroup_mma_wait,
-        tma=SimpleNamespace(async_load=engines.tma_load),
+        tma=SimpleNamespace(
+            async_load=engines.tma_load,
+            async_copy_global_to_shared=engines.tma_load,
+            async_store=engines.tma_store,
+            async_copy_shared_to_global=engines.tma_store,
+            store_wait=engines.store_wait,
+        ),
         mbarrier=_Language(
-            init=engines.barrier_init,
-            invalidate=engines.barrier_invalidate,
-            expect=engines.barrier_expect,
-            wait=engines.barrier_wait,
+            init=mbarriers.init,
+            invalidate=mbarriers.invalidate,
+            expect=mbarriers.expect,
+            arrive=mbarriers.arrive,
+            wait=mbarriers.wait,
         ),
     )
+    ampere = SimpleNamespace(mma_v2=mma, async_copy=async_copy)
     language.nvidia = SimpleNamespace(ampere=ampere, hopper=hopper)
     gluon = SimpleNamespace(
-        jit=lambda **options: lambda function: _Jitted(function, engines, clock),
+        jit=device.jit,
         language=language,
         nvidia=SimpleNamespace(hopper=SimpleNamespace(TensorDescriptor=Descriptor)),
     )
     return SimpleNamespace(
         experimental=SimpleNamespace(gluon=gluon),
-        language=SimpleNamespace(PropagateNan=SimpleNamespace(ALL=None)),
+        language=SimpleNamespace(PropagateNan=PropagateNan, constexpr=_constexpr, extra=extra),
     )

@@ -9,26 +9,14 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from tilepipe.errors import RaceError
+from tilepipe.sim.gpu.order import GENERIC, Clock, Engine, Timeline
 
 Offsets = NDArray[np.int64]
 
 ADDRESS_BITS = 48
 """Each array gets this much address space, so a stray pointer still names its array."""
 
-
-class Clock:
-    """Counts the stretches between barriers. Threads and blocks are ordered only by those."""
-
-    def __init__(self) -> None:
-        self.block = -1
-        self.now = self.block_start = 0
-
-    def start_block(self, block: int) -> None:
-        self.block = block
-        self.now = self.block_start = self.now + 1
-
-    def barrier(self) -> None:
-        self.now += 1
+_PAST = {"read": "read", "write": "written", "atomic add": "added to"}
 
 
 class GlobalArray:
@@ -51,9 +39,8 @@ class GlobalArray:
         # Zeroed pages cost nothing until they are touched, so gaps in a view stay cheap.
         self._is_element = np.zeros(span, bool)
         as_strided(self._is_element, array.shape, tuple(map(abs, self._strides)))[...] = True
-        self._first_read, self._last_read, self._last_write, self._reads_in_flight = (
-            np.zeros(span if is_written else 0, np.int32) for _ in range(4)
-        )
+        self._stamps: dict[tuple[Timeline, str], NDArray[np.int32]] = {}
+        """For each kind of access, the last to each element, or the first of an earlier block."""
 
     def data_ptr(self) -> int:
         return self._address
@@ -75,56 +62,67 @@ class GlobalArray:
             )
         return cells
 
-    def _check_order(self, stamps: NDArray[np.int32], action: str, earlier: str) -> None:
-        if ((stamps > 0) & (stamps < self._clock.block_start)).any():
-            raise RaceError(
-                f"{action} of an element of `{self.name}` that another block has {earlier}; "
-                "blocks run in any order, so give each its own elements"
-            )
-        if (stamps == self._clock.now).any():
-            raise RaceError(
-                f"{action} of an element of `{self.name}` that this block has {earlier}, with no "
-                "barrier in between"
-            )
+    def _access(self, offsets: Offsets, action: str, timeline: Timeline | None) -> Offsets:
+        cells, clock = self._locate(offsets, action), self._clock
+        timeline = timeline or clock.own(Engine.THREADS)
+        stamp = clock.issue(timeline)
+        if not self._is_written and action != "read":
+            raise RaceError(f"{action} to `{self.name}`, which the kernel only reads")
+        if not self._is_written or not cells.size:
+            return cells
+        for (other, earlier), stamps in self._stamps.items():
+            conflicts = earlier != action or action == "write"
+            if conflicts and (reason := self._race(stamps[cells], other, earlier, timeline)):
+                raise RaceError(f"{action} of an element of `{self.name}` that {reason}")
+        if (timeline, action) not in self._stamps:
+            self._stamps[timeline, action] = np.zeros(self._is_element.size, np.int32)
+        stamps = self._stamps[timeline, action]
+        old = stamps[cells]
+        stamps[cells] = np.where((old > 0) & (old < clock.block_start), old, stamp)
+        return cells
 
-    def read(self, offsets: Offsets) -> NDArray[Any]:
-        cells = self._locate(offsets, "read")
-        if self._is_written:
-            self._check_order(self._last_write[cells], "read", "written")
-            self._first_read[cells[self._first_read[cells] == 0]] = self._clock.now
-            self._last_read[cells] = self._clock.now
-        values: NDArray[Any] = self._cells[cells]
+    def _race(
+        self, stamps: NDArray[np.int32], other: Timeline, earlier: str, timeline: Timeline
+    ) -> str | None:
+        if not (last := stamps.max()):
+            return None
+        partition, past = self._clock.partition, _PAST[earlier]
+        if stamps[stamps > 0].min() < self._clock.block_start:
+            return (
+                f"another block has {past}; blocks run in any order, so give each its own elements"
+            )
+        if other.engine in GENERIC and earlier != "read" and timeline.engine not in GENERIC:
+            return f"threads have {past}; TMA needs a fence on global memory, which Gluon lacks"
+        if last <= partition.known[other]:
+            return None
+        if other.engine is Engine.TMA_WRITES:
+            return "a TMA store may still be writing; store_wait waits only for its reads"
+        if other.engine is not Engine.THREADS:
+            return "a copy may still be reading"
+        if other.owner != partition.number:
+            return f"partition {other.owner} has {past}, with no barrier and mbarrier in between"
+        return f"this block has {past}, with no barrier in between"
+
+    def read(
+        self, offsets: Offsets, mask: Any, other: Any, timeline: Timeline | None = None
+    ) -> NDArray[Any]:
+        offsets, mask = np.broadcast_arrays(offsets, np.asarray(mask, bool))
+        values = np.empty(offsets.shape, self.dtype)
+        values[...] = other
+        values[mask] = self._cells[self._access(offsets[mask], "read", timeline)]
         return values
 
-    def hold(self, offsets: Offsets, change: int) -> None:
-        """Count an asynchronous read of these elements in (1) or out (-1)."""
-        if self._is_written:
-            self._reads_in_flight[offsets + self._origin] += change
-            self._last_read[offsets + self._origin] = self._clock.now
+    def write(
+        self, offsets: Offsets, values: NDArray[Any], mask: Any, timeline: Timeline | None = None
+    ) -> None:
+        offsets, values, mask = np.broadcast_arrays(offsets, values, np.asarray(mask, bool))
+        self._cells[self._access(offsets[mask], "write", timeline)] = values[mask]
 
-    def write(self, offsets: Offsets, values: NDArray[Any]) -> None:
-        cells = self._locate(offsets, "write")
-        if not self._is_written:
-            raise RaceError(f"write to `{self.name}`, which the kernel only reads")
-        if self._reads_in_flight[cells].any():
-            raise RaceError(
-                f"write to an element of `{self.name}` that a copy may still be reading"
-            )
-        self._check_order(self._last_write[cells], "write", "written")
-        for reads in (self._first_read, self._last_read):
-            self._check_order(reads[cells], "write", "read")
-        self._last_write[cells] = self._clock.now
-        self._cells[cells] = values
-
-
-def masked_read(array: GlobalArray, offsets: Offsets, mask: Any, other: Any) -> NDArray[Any]:
-    offsets, mask = np.broadcast_arrays(offsets, np.asarray(mask, bool))
-    values = np.empty(offsets.shape, array.dtype)
-    values[...] = other
-    values[mask] = array.read(offsets[mask])
-    return values
-
-
-def masked_write(array: GlobalArray, offsets: Offsets, values: NDArray[Any], mask: Any) -> None:
-    offsets, values, mask = np.broadcast_arrays(offsets, values, np.asarray(mask, bool))
-    array.write(offsets[mask], values[mask])
+    def add(self, offsets: Offsets, values: NDArray[Any], mask: Any) -> NDArray[Any]:
+        """Atomic adds commute with each other. This returns what was there before them all."""
+        offsets, values, mask = np.broadcast_arrays(offsets, values, np.asarray(mask, bool))
+        cells = self._access(offsets[mask], "atomic add", None)
+        old = np.zeros(offsets.shape, self.dtype)
+        old[mask] = self._cells[cells]
+        np.add.at(self._cells, cells, values[mask])
+        return old

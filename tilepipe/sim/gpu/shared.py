@@ -2,97 +2,146 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilepipe.errors import RaceError
+from tilepipe.sim.gpu.order import GENERIC, Clock, Engine, Timeline, emitted_line
 from tilepipe.sim.gpu.tensors import Tensor
 
-UNWRITTEN, FILLING = 1, 2
-# Threads touched it. Before an engine may, they must each fence, and then meet at a barrier.
-THREADS_WROTE, THREADS_READ = 4, 8
-FENCED_WRITE, FENCED_READ = 16, 32
-RELEASED = 64
-"""One group of warps knows that its wgmma is done with it; the others do after a barrier."""
+_ORDERED_BY_TRITON = (Engine.THREADS, Engine.BLOCKING_WGMMA)
+"""Within a partition, Triton puts a barrier between such an access and one that conflicts."""
 
 
-@dataclass(frozen=True)
+class _Access(NamedTuple):
+    timeline: Timeline
+    writes: bool
+    region: int
+    """A bit for each element of the allocation."""
+
+
+class Allocation:
+    def __init__(self, clock: Clock, dtype: Any, size: int) -> None:
+        self.clock, self.data = clock, np.zeros(size, dtype)
+        self._written = 0
+        self._latest: dict[_Access, tuple[int, int]] = {}
+        """The stamp and the line of each."""
+
+    def access(self, timeline: Timeline, writes: bool, region: int) -> None:
+        new = _Access(timeline, writes, region)
+        for old, (stamp, line) in self._latest.items():
+            conflicts = (writes or old.writes) and old.region & region
+            if conflicts and (message := self._race(old, stamp, new)):
+                raise RaceError(f"{message} (see line {line})")
+        if writes:
+            self._written |= region
+        elif region & self._written != region:
+            raise RaceError("read of shared memory that nothing has written")
+        self._latest[new] = self.clock.issue(timeline), emitted_line()
+
+    def _race(self, old: _Access, stamp: int, new: _Access) -> str | None:
+        partition, other = self.clock.partition, old.timeline
+        is_ours = other.engine in _ORDERED_BY_TRITON and other.owner == partition.number
+        if stamp > partition.known[other] and not is_ours:
+            action = "write to" if new.writes else "read of"
+            return f"{action} shared memory that {self._unfinished(old, stamp, new)}"
+        if other.engine in GENERIC and new.timeline.engine not in GENERIC:
+            touched = f"a {new.timeline.engine} uses shared memory that threads touched"
+            if stamp > max(partition.known[other.fenced], partition.done[other.fenced]):
+                return f"{touched}, with no fence_async_shared in between"
+            if stamp > partition.known[other.fenced]:
+                return f"{touched}, with no barrier after their fence"
+        return None
+
+    def _unfinished(self, old: _Access, stamp: int, new: _Access) -> str:
+        engine, owner, _ = old.timeline
+        if engine in _ORDERED_BY_TRITON:
+            verb = "writing" if old.writes else "reading"
+            return f"partition {owner} may still be {verb}, for want of a barrier and an mbarrier"
+        if old.writes:
+            return f"a copy in flight {'is also filling' if new.writes else 'has not yet filled'}"
+        if stamp <= self.clock.partition.done[old.timeline]:
+            return "other warps' wgmmas may still be reading"
+        whose = "" if owner == self.clock.partition.number else f" of partition {owner}"
+        return f"a {engine}{whose} in flight is still reading"
+
+
 class Shared:
-    """A view of an allocation. The three arrays are always indexed alike."""
+    """A view of an allocation."""
 
-    data: NDArray[Any]
-    state: NDArray[np.uint8]
-    readers: NDArray[np.uint8]
-    """How many wgmmas in flight read each element."""
+    layout = None
+
+    def __init__(self, allocation: Allocation, cells: NDArray[np.intp]) -> None:
+        self.allocation, self._cells = allocation, cells
+        self._views: dict[object, Shared] = {}
 
     @staticmethod
-    def allocate(dtype: Any, shape: Sequence[int]) -> Shared:
-        state = np.full(shape, UNWRITTEN, np.uint8)
-        return Shared(np.zeros(shape, dtype), state, np.zeros_like(state))
+    def allocate(clock: Clock, dtype: Any, shape: Sequence[int]) -> Shared:
+        size = math.prod(shape)
+        return Shared(Allocation(clock, dtype, size), np.arange(size).reshape(shape))
 
-    def _view(self, view: Callable[[NDArray[Any]], NDArray[Any]]) -> Shared:
-        return Shared(view(self.data), view(self.state), view(self.readers))
+    @property
+    def dtype(self) -> Any:
+        return self.allocation.data.dtype.type
 
-    def index(self, position: Any) -> Shared:
-        if not 0 <= (slot := operator.index(position)) < len(self.data):
-            raise RaceError(f"slot {slot} is out of bounds in a ring of {len(self.data)}")
-        return self._view(lambda array: array[slot])
+    @property
+    def shape(self) -> list[int]:
+        return list(self._cells.shape)
+
+    @cached_property
+    def region(self) -> int:
+        bits = np.zeros(self.allocation.data.size, bool)
+        bits[self._cells] = True
+        return int.from_bytes(np.packbits(bits).tobytes(), "little")
+
+    def _view(self, key: object, select: Callable[[NDArray[Any]], NDArray[Any]]) -> Shared:
+        if key not in self._views:
+            self._views[key] = Shared(self.allocation, select(self._cells))
+        return self._views[key]
+
+    def index(self, index: Any) -> Shared:
+        if not 0 <= (slot := operator.index(index)) < len(self._cells):
+            raise RaceError(f"slot {slot} is out of bounds in a ring of {len(self._cells)}")
+        return self._view(slot, lambda cells: cells[slot])
 
     def slice(self, start: int, length: int, dim: int = 0) -> Shared:
-        if not 0 <= start <= start + length <= self.data.shape[dim]:
+        if not isinstance(start, int):
+            raise TypeError("a slice of shared memory must start at a constant")
+        if not 0 <= start <= start + length <= self.shape[dim]:
             raise RaceError("this slice of shared memory is out of bounds")
-        return self._view(
-            lambda array: array[(slice(None),) * dim + (slice(start, start + length),)]
-        )
+        part = range(start, start + length)
+        return self._view((part, dim), lambda cells: cells.take(part, dim))
 
     def permute(self, order: Sequence[int]) -> Shared:
-        return self._view(lambda array: array.transpose(order))
+        return self._view(("permute", *order), lambda cells: cells.transpose(order))
 
-    def _refuse(self, flags: int, message: str) -> None:
-        if (self.state & flags).any():
-            raise RaceError(message)
+    def reshape(self, shape: Sequence[int]) -> Shared:
+        return self._view(("reshape", *shape), lambda cells: cells.reshape(shape))
 
-    def check_fenced(self, engine: str, *, writes: bool) -> None:
-        unfenced = THREADS_WROTE | (THREADS_READ if writes else 0)
-        touched = f"{engine} uses shared memory that threads touched"
-        self._refuse(unfenced, f"{touched}, with no fence_async_shared in between")
-        self._refuse(unfenced << 2, f"{touched}, with no barrier after their fence")
+    def _keep_alive(self) -> None:
+        pass
 
-    def read(self) -> NDArray[Any]:
-        self._refuse(FILLING, "read of shared memory that a copy in flight has not yet filled")
-        self._refuse(UNWRITTEN, "read of shared memory that nothing has written")
-        return self.data.copy()
+    def read(self, timeline: Timeline) -> NDArray[Any]:
+        self.allocation.access(timeline, False, self.region)
+        return self.allocation.data[self._cells]
 
-    def start_write(self) -> None:
-        self._refuse(FILLING, "write to shared memory that a copy in flight is also filling")
-        if self.readers.any():
-            raise RaceError("write to shared memory that a wgmma in flight is still reading")
-        self._refuse(
-            RELEASED, "write to shared memory that other warps' wgmmas may still be reading"
-        )
-        self.state[...] = FILLING
+    def write(self, values: NDArray[Any], timeline: Timeline) -> None:
+        if values.shape != self._cells.shape or values.dtype != self.dtype:
+            raise TypeError(
+                f"{values.dtype}{list(values.shape)} does not fit shared memory of "
+                f"{np.dtype(self.dtype)}{self.shape}"
+            )
+        self.allocation.access(timeline, True, self.region)
+        self.allocation.data[self._cells] = values
 
-    def finish_write(self, values: NDArray[Any], *, by_threads: bool) -> None:
-        self.data[...] = values
-        self.state[...] = THREADS_WROTE if by_threads else 0
+    def load(self, layout: object) -> Tensor:
+        return Tensor(self.read(self.allocation.clock.own(Engine.THREADS)))
 
-    def load(self, layout: object = None) -> Tensor:
-        values = self.read()
-        self.state[...] |= THREADS_READ
-        return Tensor(values)
-
-    def store(self, tile: Tensor) -> None:
-        self.start_write()
-        self.finish_write(tile.data, by_threads=True)
-
-    def fence(self) -> None:
-        touched = self.state & (THREADS_WROTE | THREADS_READ)
-        self.state[...] = self.state ^ touched | touched << 2
-
-    def barrier(self) -> None:
-        self.state[...] &= 0xFF ^ (FENCED_WRITE | FENCED_READ | RELEASED)
+    def store(self, value: Tensor) -> None:
+        self.write(value.data, self.allocation.clock.own(Engine.THREADS))

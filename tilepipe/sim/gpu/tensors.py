@@ -1,48 +1,105 @@
-"""Gluon's register values on NumPy: 32-bit integers that wrap and divide as a GPU's do."""
+"""Gluon's register values on NumPy, typed by the rules of Triton's `language/semantic.py`."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilepipe.errors import RaceError
-from tilepipe.sim.gpu.memory import GlobalArray, Offsets
+from tilepipe.sim.gpu import numerics
+from tilepipe.sim.gpu.memory import GlobalArray
+from tilepipe.sim.gpu.numerics import convert, is_float
+
+DType = np.dtype[Any]
+_BOOL, _INT32, _UINT32, _INT64, _FLOAT16, _FLOAT32, _FLOAT64 = map(
+    np.dtype, ("bool", "int32", "uint32", "int64", "float16", "float32", "float64")
+)
 
 
 def data_of(value: Any) -> Any:
     return value.data if isinstance(value, Tensor) else value
 
 
-def _remainder(a: Any, b: Any) -> Any:
-    if not np.all(b):
-        raise ZeroDivisionError("integer division by zero")
-    return np.fmod(a, b)
+def _type_of(value: Any) -> DType:
+    if isinstance(value, Tensor):
+        return value.data.dtype
+    if isinstance(value, bool):
+        return _BOOL
+    if isinstance(value, int):
+        return _INT32 if -(2**31) <= value < 2**31 else _UINT32 if 0 < value < 2**32 else _INT64
+    if isinstance(value, float):
+        is_wide = 0 < abs(value) < 2.0**-126 or (2 - 2**-23) * 2.0**127 < abs(value) < np.inf
+        return _FLOAT64 if is_wide else _FLOAT32
+    raise TypeError(f"a {type(value).__name__} is not a tensor")
 
 
-def _quotient(a: Any, b: Any) -> Any:
-    return (a - _remainder(a, b)) // b
+def to_tensor(value: Any) -> Tensor:
+    return value if isinstance(value, Tensor) else Tensor(np.asarray(value, _type_of(value)))
 
 
-def _operators(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    def forward(self: Tensor, other: Any) -> Any:
-        return (
-            NotImplemented
-            if isinstance(other, Pointer)
-            else Tensor(function(self.data, data_of(other)))
-        )
+def _kind(dtype: DType) -> int:
+    return 2 if is_float(dtype) else dtype.kind != "b"
 
-    return forward, lambda self, other: Tensor(function(other, self.data))
+
+@cache
+def _common_type(a: DType, a_is_weak: bool, b: DType, b_is_weak: bool, divides: bool) -> DType:
+    if a_is_weak != b_is_weak:
+        weak, strong = (a, b) if a_is_weak else (b, a)
+        if _kind(weak) <= _kind(strong):
+            a = b = strong
+    if is_float(a) or is_float(b):
+        if _FLOAT64 in (a, b):
+            return _FLOAT64
+        if divides or _FLOAT32 in (a, b):
+            return _FLOAT32
+        return _FLOAT16 if _FLOAT16 in (a, b) else a if a == b else _FLOAT32
+    if divides and (a.kind == "i") != (b.kind == "i"):
+        raise TypeError(f"Triton does not divide {a} by {b}")
+    return max(a, b, key=lambda dtype: (dtype.kind != "b", dtype.itemsize, dtype.kind == "u"))
+
+
+def promote(a: Any, b: Any, *, divides: bool = False) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Both in one type. A Python number takes the tensor's, unless its own is of a higher kind."""
+    a_is_weak, b_is_weak = not isinstance(a, Tensor), not isinstance(b, Tensor)
+    dtype = _common_type(_type_of(a), a_is_weak, _type_of(b), b_is_weak, divides)
+    return (
+        np.asarray(a, dtype) if a_is_weak else convert(a.data, dtype),
+        np.asarray(b, dtype) if b_is_weak else convert(b.data, dtype),
+    )
+
+
+def _operators(function: Callable[[Any, Any], Any], *, divides: bool = False) -> tuple[Any, Any]:
+    def forward(a: Any, b: Any) -> Any:
+        if isinstance(b, Pointer):
+            return NotImplemented
+        lhs, rhs = promote(a, b, divides=divides)
+        if lhs.dtype.kind == "b":  # One bit, which wraps around.
+            return Tensor((function(lhs.view(np.uint8), rhs.view(np.uint8)) & 1).astype(bool))
+        return Tensor(function(lhs, rhs))
+
+    return forward, lambda self, other: forward(other, self)
+
+
+def _divide(a: NDArray[Any], b: NDArray[Any]) -> Any:
+    return a / b if is_float(a.dtype) else a.astype(np.float32) / b.astype(np.float32)
+
+
+def _axes(values: tuple[Any, ...]) -> Any:
+    """Triton takes both `f(1, 0)` and `f((1, 0))`."""
+    return values[0] if isinstance(values[0], list | tuple) else values
 
 
 class Tensor:
     """A scalar or a tile. Layouts are left to Triton's compiler, which checks them."""
 
     __array_ufunc__ = None
+    type = SimpleNamespace(layout=None)
 
     def __init__(self, data: Any) -> None:
         self._data = np.asarray(data)
@@ -51,21 +108,41 @@ class Tensor:
     def data(self) -> NDArray[Any]:
         return self._data
 
+    @property
+    def dtype(self) -> Any:
+        return self._data.dtype.type
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self._data.shape)
+
+    def like(self, data: Any) -> Tensor:
+        """A value of the same type."""
+        return Tensor(data)
+
     __add__, __radd__ = _operators(operator.add)
     __sub__, __rsub__ = _operators(operator.sub)
     __mul__, __rmul__ = _operators(operator.mul)
-    __truediv__, __rtruediv__ = _operators(operator.truediv)
-    __floordiv__, __rfloordiv__ = _operators(_quotient)
-    __mod__, __rmod__ = _operators(_remainder)
+    __truediv__, __rtruediv__ = _operators(_divide, divides=True)
+    __floordiv__, __rfloordiv__ = _operators(numerics.quotient, divides=True)
+    __mod__, __rmod__ = _operators(numerics.remainder, divides=True)
     __and__, __rand__ = _operators(operator.and_)
     __or__, __ror__ = _operators(operator.or_)
     __xor__, __rxor__ = _operators(operator.xor)
+    __lshift__, __rlshift__ = _operators(operator.lshift)
+    __rshift__, __rrshift__ = _operators(operator.rshift)
     __lt__, __gt__ = _operators(operator.lt)
     __le__, __ge__ = _operators(operator.le)
     __eq__, __ne__ = _operators(operator.eq)[0], _operators(operator.ne)[0]
 
+    def __neg__(self) -> Any:
+        return False - self  # As in Triton 3.6, where the negative of 0.0 is 0.0.
+
+    def __invert__(self) -> Tensor:
+        return Tensor(~self.data)
+
     def __getitem__(self, index: Any) -> Tensor:
-        return Tensor(self.data[index])
+        return self.like(self.data[index])
 
     def __index__(self) -> int:
         return operator.index(self.data)
@@ -73,32 +150,71 @@ class Tensor:
     def __bool__(self) -> bool:
         return bool(self.data)
 
-    def to(self, dtype: Any) -> Tensor:
-        return Tensor(self.data.astype(dtype))
+    def to(self, dtype: Any, fp_downcast_rounding: None = None, bitcast: bool = False) -> Tensor:
+        if fp_downcast_rounding not in (None, "rtne"):
+            raise ValueError("the Gluon model rounds only to nearest")
+        return Tensor(self.data.view(dtype) if bitcast else convert(self.data, dtype))
+
+    cast = to
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return self.like(self.data.reshape(_axes(shape)))
+
+    def permute(self, *order: Any) -> Tensor:
+        return self.like(self.data.transpose(_axes(order)))
+
+    def expand_dims(self, axis: Any) -> Tensor:
+        return self.like(np.expand_dims(self.data, axis))
 
 
 class PendingSum(Tensor):
-    """The result of an asynchronous wgmma. Until a wait retires it, only a wgmma may use it."""
+    """The result of an asynchronous wgmma. Only a wgmma, or a wait's `deps`, may take it."""
 
-    is_done = False
+    def __init__(self, data: Any, stamp: int) -> None:
+        super().__init__(data)
+        self.eventual, self.stamp = self._data, stamp
 
     @property
     def data(self) -> NDArray[Any]:
-        if not self.is_done:
-            raise RaceError("use of a sum that a wgmma in flight is still adding to")
-        return self._data
+        raise RaceError(
+            "use of a sum that a wgmma in flight may still be adding to; it must come out of the "
+            "`deps` of a wait that retires that wgmma"
+        )
+
+
+class Pointer(Tensor):
+    """Its data are offsets into one array, whose elements it may see as another type."""
+
+    def __init__(self, array: GlobalArray, offsets: Any, element: Any) -> None:
+        super().__init__(offsets)
+        self.array, self.element = array, element
 
     @property
-    def eventual(self) -> NDArray[Any]:
-        return self._data
+    def dtype(self) -> Any:
+        return pointer_type(self.element)
 
-
-@dataclass(frozen=True)
-class Pointer:
-    array: GlobalArray
-    offsets: Offsets
+    def like(self, data: Any) -> Pointer:
+        return Pointer(self.array, data, self.element)
 
     def __add__(self, step: Any) -> Pointer:
-        return Pointer(self.array, self.offsets + np.asarray(data_of(step), np.int64))
+        if is_float(_type_of(step)) or isinstance(step, Pointer):
+            raise TypeError("only an integer can be added to a pointer")
+        return self.like(self.data + np.asarray(data_of(step), np.int64))
 
     __radd__ = __add__
+
+    def __sub__(self, step: Any) -> Pointer:
+        return self.__add__(-step)
+
+    def to(self, dtype: Any, fp_downcast_rounding: None = None, bitcast: bool = False) -> Pointer:
+        if np.dtype(dtype.element_ty).itemsize != self.array.element_size():
+            raise TypeError("the Gluon model casts pointers only between elements of one size")
+        return Pointer(self.array, self.data, dtype.element_ty)
+
+    def stored(self, value: Any) -> NDArray[Any]:
+        """`value` as the array would hold it."""
+        return convert(to_tensor(value).data, self.element).view(self.array.dtype)
+
+
+def pointer_type(element_ty: Any) -> SimpleNamespace:
+    return SimpleNamespace(element_ty=element_ty)

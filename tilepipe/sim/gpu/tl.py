@@ -7,18 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, cached_property, partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from tilepipe import dtypes, emitted
 from tilepipe.errors import Error, RaceError
-from tilepipe.sim.gpu.memory import ADDRESS_BITS, Clock, GlobalArray, masked_read, masked_write
+from tilepipe.sim.gpu import numerics
+from tilepipe.sim.gpu.memory import ADDRESS_BITS, GlobalArray
+from tilepipe.sim.gpu.order import Clock
 
 try:
     import triton.language as tl
     from triton.runtime import interpreter
-    from triton.runtime.jit import KernelInterface
+    from triton.runtime.jit import JITFunction, KernelInterface
 except ImportError:
     raise Error("simulating the triton back end needs Triton, which runs on Linux") from None
 
@@ -34,7 +38,7 @@ def run(source: str, arguments: Sequence[Any], clock: Clock) -> None:
                 namespace[name] = _Interpreted(value.fn)
         with (
             _replaced(_BUILDER, **_memory(arrays, clock), **_arithmetic()),
-            _replaced(interpreter, _patch_lang_tensor=_with_index(interpreter._patch_lang_tensor)),
+            _replaced(interpreter, _patch_lang=_corrected(interpreter._patch_lang)),
         ):
             namespace["launch"](*arguments)
 
@@ -51,41 +55,133 @@ def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
         vars(owner).update({name: saved[name] for name in attributes if name in saved})
 
 
+def _rewritten(function: Any) -> Any:
+    """With Triton's meaning for assignments. `InterpretedFunction` would keep it for ever."""
+    return interpreter.FunctionRewriter(function).rewrite_ast()
+
+
+_library_function = cache(_rewritten)
+
+
 class _Interpreted:
     def __init__(self, function: Any) -> None:
-        self._interpreted = interpreter.InterpretedFunction(function)
-        self._annotations = function.__annotations__
+        self._source = function
 
-    def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
+    @cached_property
+    def _function(self) -> Any:
+        function = _rewritten(self._source)
+        # Only device code gets Triton's `range`; `launch` keeps Python's.
+        names = function.__globals__ | {"range": _range}
+        device = FunctionType(function.__code__, names, argdefs=function.__defaults__)
+        device.__annotations__ = function.__annotations__
+        return device
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._function(*arguments, **keywords)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         def launch(*arguments: Any, **options: Any) -> None:
-            names = self._interpreted.arg_names
-            # The rewriter is called directly, since `rewrite` would keep the function for ever.
-            executor = interpreter.GridExecutor(
-                self._interpreted.rewriter.rewrite_ast(), names, grid
-            )
+            code = self._source.__code__
+            names = code.co_varnames[: code.co_argcount]
+            executor = interpreter.GridExecutor(self._function, names, grid)
             # These two stage torch tensors on the host, where ours already are.
             executor._init_args_hst = lambda args, kwargs: (args, kwargs)
             executor._restore_args_dev = lambda *ignored: None
-            executor(*(self._typed(name, value) for name, value in zip(names, arguments)))
+            given = dict(zip(names, arguments)) | options
+            executor(*(self._typed(name, given[name]) for name in names))
 
         return launch
 
     def _typed(self, name: str, value: Any) -> Any:
-        if not isinstance(value, int | float):
+        annotation = self._source.__annotations__.get(name)
+        if annotation is tl.constexpr or not isinstance(value, int | float):
             return value
-        dtype = tl.float32 if isinstance(value, float) else self._annotations.get(name, tl.int32)
-        data = np.array([value], interpreter._get_np_dtype(dtype))
-        return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+        dtype = annotation or {bool: tl.int1, int: tl.int32}.get(type(value), tl.float32)
+        return _tensor(np.array(value), dtype)
 
 
-def _with_index(patch: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
-    """Triton 3.6 converts a loop's bound in a way that NumPy 2.4 refuses."""
+def _numpy_type(dtype: Any) -> Any:
+    is_bf16 = dtype == tl.bfloat16
+    return dtypes.numpy_type("bfloat16") if is_bf16 else interpreter._get_np_dtype(dtype)
 
-    def patched(tensor: Any, scope: Any) -> None:
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+def _values(handle: Any) -> Any:
+    """The interpreter keeps bfloat16 as uint16."""
+    data = handle.data
+    is_bf16 = data.dtype == np.uint16 and handle.dtype.scalar == tl.bfloat16
+    return data.view(dtypes.numpy_type("bfloat16")) if is_bf16 else data
+
+
+def _handle(values: Any, dtype: Any) -> Any:
+    data = numerics.convert(np.atleast_1d(values), _numpy_type(dtype))
+    return interpreter.TensorHandle(data.view(interpreter._get_np_dtype(dtype)), dtype)
+
+
+def _tensor(values: Any, dtype: Any) -> Any:
+    type_ = tl.block_type(dtype, list(values.shape)) if values.ndim else dtype
+    return tl.tensor(_handle(values, dtype), type_)
+
+
+def _combining(walk: Callable[..., Any], tiles: Any, axis: Any, combine: Any, flag: Any) -> Any:
+    """The interpreter would call `combine` for each element. Here it gets whole tiles."""
+    is_one = isinstance(tiles, tl.tensor)
+    tiles = [tiles] if is_one else list(tiles)
+    types = [tile.dtype for tile in tiles]
+
+    def padded(values: Any, dtype: Any) -> Any:
+        # The sizes of Triton's tiles are powers of two.
+        return _tensor(np.resize(values, 1 << (values.size - 1).bit_length()), dtype)
+
+    def on_arrays(left: numerics.Arrays, right: numerics.Arrays) -> numerics.Arrays:
+        results = combine(*map(padded, left, types), *map(padded, right, types))
+        return [
+            _values(result.handle)[: left[0].size].reshape(left[0].shape)
+            for result in ([results] if is_one else results)
+        ]
+
+    axis = None if (axis := tl.core._unwrap_if_constexpr(axis)) is None else int(axis)
+    results = walk([_values(tile.handle) for tile in tiles], axis, on_arrays, bool(flag))
+    return _tensor(results[0], types[0]) if is_one else tuple(map(_tensor, results, types))
+
+
+def _reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False, **_: Any) -> Any:
+    return _combining(numerics.reduce, input, axis, combine_fn, keep_dims)
+
+
+def _scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False, **_: Any) -> Any:
+    return _combining(numerics.scan, input, axis, combine_fn, reverse)
+
+
+def _corrected(patch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Adds to the changes that the interpreter makes to `tl` for the length of a launch."""
+
+    def call(function: Any, *arguments: Any, **keywords: Any) -> Any:
+        return _library_function(function.fn)(*arguments, **keywords)
+
+    def patched(function: Any) -> Any:
+        scope = patch(function)
+        # Triton 3.6 converts a loop's bound in a way that NumPy 2.4 refuses.
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        # `tl.sum` and its like are Triton code, which reaches the builtins through `tl.core`.
+        interpreter._patch_builtin(tl.core, _BUILDER, scope)
+        for kind in (JITFunction, interpreter.InterpretedFunction):
+            scope.set_attr(kind, "__call__", call)
+        for module in (tl, tl.core):
+            scope.set_attr(module, "reduce", _reduce)
+            scope.set_attr(module, "associative_scan", _scan)
+        scope.set_attr(tl, "range", _range)
+        return scope
 
     return patched
+
+
+def _range(*bounds: Any, **pipelining: Any) -> Iterator[Any]:
+    """The interpreter's counters are Python's integers, which divide differently."""
+    counts = range(*bounds)
+    if counts.step < 0 and isinstance(bounds[2], tl.tensor):
+        raise ValueError("a step that is known only at run time must be positive")
+    is_wide = any(getattr(bound, "dtype", None) == tl.int64 for bound in bounds)
+    return (_tensor(np.array(count), tl.int64 if is_wide else tl.int32) for count in counts)
 
 
 def _memory(arrays: Sequence[GlobalArray], clock: Clock) -> dict[str, Callable[..., Any]]:
@@ -102,58 +198,69 @@ def _memory(arrays: Sequence[GlobalArray], clock: Clock) -> dict[str, Callable[.
         array, offsets = resolve(pointers)
         fill = 0 if other is None else other.data.view(array.dtype)
         element = pointers.get_element_ty()
-        values = masked_read(array, offsets, mask.data, fill)
+        values = array.read(offsets, mask.data, fill)
         return interpreter.TensorHandle(values.view(interpreter._get_np_dtype(element)), element)
 
     def store(pointers: Any, values: Any, mask: Any, *options: Any) -> None:
         array, offsets = resolve(pointers)
-        masked_write(array, offsets, values.data.view(array.dtype), mask.data)
+        array.write(offsets, values.data.view(array.dtype), mask.data)
+
+    def atomic(kind: Any, pointers: Any, values: Any, mask: Any, *options: Any) -> Any:
+        if kind.name not in ("ADD", "FADD"):
+            raise NotImplementedError("the only atomic that is simulated is an add")
+        array, offsets = resolve(pointers)
+        return _handle(array.add(offsets, _values(values), mask.data), values.dtype.scalar)
 
     def start_block(x: int, y: int, z: int) -> None:
         set_grid_index(x, y, z)
-        clock.start_block(x)
+        clock.start_block(clock.block + 1)
 
     return {
         "create_masked_load": load,
         "create_masked_store": store,
+        "create_atomic_rmw": atomic,
         "create_barrier": clock.barrier,
         "set_grid_idx": start_block,
     }
 
 
 def _arithmetic() -> dict[str, Callable[..., Any]]:
-    """The interpreter keeps bfloat16 as uint16: it multiplies those bits and truncates casts."""
+    """The interpreter would compute on the bits of a bfloat16, and truncate to make one."""
 
-    def values_of(handle: Any) -> Any:
-        is_bf16 = handle.dtype.scalar == tl.bfloat16
-        return handle.data.view(dtypes.numpy_type("bfloat16")) if is_bf16 else handle.data
+    def elementwise(function: Callable[..., Any], *operands: Any) -> Any:
+        result = function(*map(_values, operands))
+        return _handle(result, tl.int1 if result.dtype == bool else operands[-1].dtype.scalar)
 
-    def handle_of(values: Any, dtype: Any) -> Any:
-        if dtype == tl.bfloat16:
-            values = values.astype(dtypes.numpy_type("bfloat16")).view(np.uint16)
-        return interpreter.TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
+    def binary(a: Any, b: Any, function: Callable[[Any, Any], Any]) -> Any:
+        if a.data.dtype == bool:  # One bit, which wraps around.
+            return _handle(function(a.data.view(np.uint8), b.data.view(np.uint8)) & 1, tl.int1)
+        return elementwise(function, a, b)
 
     def cast(source: Any, type_: Any, *rounding: Any) -> Any:
-        return handle_of(values_of(source), type_.scalar)
+        return _handle(_values(source), type_.scalar)
 
-    def dot(a: Any, b: Any, total: Any, *options: Any) -> Any:
-        lhs, rhs = (values_of(factor).astype(np.float32) for factor in (a, b))
-        return handle_of(total.data + lhs @ rhs, total.dtype.scalar)
+    def gather(source: Any, index: Any, axis: int) -> Any:
+        return _handle(numerics.gather(_values(source), index.data, axis), source.dtype.scalar)
 
-    def checked(divide: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-        def apply(a: Any, b: Any) -> Any:
-            if not b.data.all():
-                raise ZeroDivisionError("integer division by zero")
-            return divide(a, b)
-
-        return apply
-
+    functions = {
+        "sdiv": numerics.quotient,
+        "udiv": numerics.quotient,
+        "srem": numerics.remainder,
+        "urem": numerics.remainder,
+        "ashr": np.right_shift,
+        "maxnumf": np.fmax,
+        "minnumf": np.fmin,
+        "fma": numerics.fma,
+    }
     return {
-        **dict.fromkeys(
-            ("create_fp_ext", "create_fp_trunc", "create_fp_to_fp", "create_si_to_fp"), cast
-        ),
-        "create_dot": dot,
-        "create_sdiv": checked(_BUILDER.create_sdiv),
-        "create_srem": checked(_BUILDER.create_srem),
-        "get_bf16": lambda value: handle_of(np.array([value], np.float32), tl.bfloat16),
+        **{f"create_{name}": partial(elementwise, f) for name, f in functions.items()},
+        "binary_op": binary,
+        "unary_op": lambda operand, function: elementwise(function, operand),
+        "create_select": partial(elementwise, np.where),
+        "cast_impl": cast,
+        "create_fp_to_fp": cast,
+        "create_dot": lambda a, b, total, *options: elementwise(numerics.product, a, b, total),
+        "create_gather": gather,
+        "get_bf16": lambda value: _handle(np.float32(value), tl.bfloat16),
+        "get_all_ones_value": lambda type_: _handle(np.int64(-1), type_.scalar),
     }

@@ -1,0 +1,80 @@
+"""Arithmetic as a GPU does it, where NumPy's differs. Both models use it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Arrays = Sequence[NDArray[Any]]
+Combine = Callable[[Arrays, Arrays], Arrays]
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind not in "biu"  # The kind of bfloat16 is "V".
+
+
+def convert(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
+    """Floats become integers as in PTX: towards zero, saturating, with 0 for NaN."""
+    wanted = np.dtype(dtype)
+    if values.dtype == wanted:
+        return values
+    if is_float(values.dtype) and wanted.kind in "iu":
+        limits = np.iinfo(wanted)
+        values = np.clip(np.nan_to_num(values.astype(np.float64)), limits.min, limits.max)
+    elif "V" in (values.dtype.kind, wanted.kind):
+        values = values.astype(np.float32)
+    return np.asarray(values).astype(wanted)
+
+
+def remainder(a: Any, b: Any) -> Any:
+    if not is_float(b.dtype) and not b.all():
+        raise ZeroDivisionError("integer division by zero")
+    return np.fmod(a, b)
+
+
+def quotient(a: Any, b: Any) -> Any:
+    return (a - remainder(a, b)) // b
+
+
+def fma(a: NDArray[Any], b: NDArray[Any], c: NDArray[Any]) -> Any:
+    return (a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)).astype(c.dtype)
+
+
+def product(a: NDArray[Any], b: NDArray[Any], total: NDArray[Any]) -> Any:
+    """`total + a @ b`, which for integers wraps around."""
+    if is_float(total.dtype):
+        return convert(total + a.astype(np.float32) @ b.astype(np.float32), total.dtype)
+    # Sums of bytes' products are exact in float64, where NumPy is far faster.
+    wide = np.float64 if a.itemsize == b.itemsize == 1 else np.int64
+    return total + (a.astype(wide) @ b.astype(wide)).astype(np.int64).astype(total.dtype)
+
+
+def reduce(arrays: Arrays, axis: int | None, combine: Combine, keep_dims: bool) -> Arrays:
+    """Combines neighbours in a tree, a whole level at a time. The length is a power of two."""
+    rank = arrays[0].ndim
+    parts: Arrays = [x.ravel() if axis is None else np.moveaxis(x, axis, 0) for x in arrays]
+    while len(parts[0]) > 1:
+        parts = combine([x[::2] for x in parts], [x[1::2] for x in parts])
+    kept = tuple(range(rank)) if axis is None else axis
+    return [np.expand_dims(x[0], kept if keep_dims else ()) for x in parts]
+
+
+def scan(arrays: Arrays, axis: int, combine: Combine, reverse: bool) -> Arrays:
+    """Each step doubles the stretch that every element sums up."""
+    direction = -1 if reverse else 1
+    parts = [np.moveaxis(x, axis, 0)[::direction] for x in arrays]
+    reach = 1
+    while reach < len(parts[0]):
+        tails = combine([x[:-reach] for x in parts], [x[reach:] for x in parts])
+        parts = [np.concatenate([x[:reach], tail]) for x, tail in zip(parts, tails)]
+        reach *= 2
+    return [np.moveaxis(x[::direction], 0, axis) for x in parts]
+
+
+def gather(source: NDArray[Any], index: NDArray[Any], axis: int) -> NDArray[Any]:
+    if index.min() < 0 or index.max() >= source.shape[axis]:
+        raise IndexError("a gather's index is outside its source")
+    return np.take_along_axis(source, index, axis)

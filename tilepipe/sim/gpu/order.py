@@ -1,0 +1,110 @@
+"""What has happened before what in a block, as vector clocks.
+
+Every access gets a stamp from one counter, on the timeline of whoever makes it. Work on a timeline
+finishes in order, so one number says how much of it is known to be over. An access races with an
+earlier one whose stamp is above that number. This does not depend on the order of simulation.
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Engine(StrEnum):
+    THREADS = "threads"
+    WAITS = "waits on mbarriers"
+    CP_ASYNC = "cp.async"
+    WGMMA = "wgmma"
+    BLOCKING_WGMMA = "blocking wgmma"
+    TMA_LOAD = "TMA load"
+    TMA_STORE = "TMA store"
+    """Its reads of shared memory, which end before its writes do."""
+    TMA_WRITES = "TMA store's writes"
+
+
+GENERIC = (Engine.THREADS, Engine.CP_ASYNC)
+"""PTX's generic proxy. The other engines see its accesses only after a fence."""
+
+
+class Timeline(NamedTuple):
+    engine: Engine
+    owner: int
+    """The number of a partition, or for TMA loads that of their mbarrier."""
+    is_fenced: bool = False
+    """This twin of a generic timeline says how much of it a fence has covered."""
+
+    @property
+    def fenced(self) -> Timeline:
+        return Timeline(self.engine, self.owner, True)
+
+
+class Vector(dict[Timeline, int]):
+    """The last stamp of each timeline that is over."""
+
+    def __missing__(self, timeline: Timeline) -> int:
+        return 0
+
+    def join(self, other: Vector) -> None:
+        for timeline, stamp in other.items():
+            if stamp > self[timeline]:
+                self[timeline] = stamp
+
+
+@dataclass
+class Partition:
+    """Warps that run the same code. A block without warp specialisation is one partition."""
+
+    number: int = 0
+    warps: int = 4
+    known: Vector = field(default_factory=Vector)
+    """What each thread knows to be over, for all threads."""
+    done: Vector = field(default_factory=Vector)
+    """What each thread knows to be over for itself only, until the next barrier."""
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.block = -1
+        self.now = self.block_start = 0
+        self.partition = Partition()
+        """The one that is running."""
+        self.issued = Vector()
+
+    def start_block(self, block: int, warps: int = 4) -> None:
+        self.block, self.block_start = block, self.tick()
+        self.partition, self.issued = Partition(warps=warps), Vector()
+
+    def tick(self) -> int:
+        self.now += 1
+        return self.now
+
+    def own(self, engine: Engine) -> Timeline:
+        return Timeline(engine, self.partition.number)
+
+    def issue(self, timeline: Timeline) -> int:
+        """The stamp of a new access. Those of threads are over, for each thread, at once."""
+        stamp = self.issued[timeline] = self.tick()
+        if timeline.engine is Engine.THREADS:
+            self.partition.done[timeline] = stamp
+        return stamp
+
+    def barrier(self) -> None:
+        self.partition.known.join(self.partition.done)
+
+    def fence(self) -> None:
+        partition = self.partition
+        for timeline, stamp in [*partition.known.items(), *partition.done.items()]:
+            if timeline.engine in GENERIC and not timeline.is_fenced:
+                vector = partition.done if timeline.owner == partition.number else partition.known
+                vector[timeline.fenced] = max(vector[timeline.fenced], stamp)
+
+
+def emitted_line() -> int:
+    """The line of the emitted file that this thread is running."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and not frame.f_code.co_filename.startswith("<emitted"):
+        frame = frame.f_back
+    return frame.f_lineno
