@@ -78,8 +78,8 @@ class TargetAttr(ParametrizedAttribute):
         return roles.get(name)
 
     def holds_registers(self, scope: str) -> bool:
-        """Whether `scope` is a GPU's registers, which have no addresses."""
-        return scope == "local" and self.role("staging") == "shared"
+        """Registers have no addresses. A CPU's "local" is its stack."""
+        return scope == "local" and self.kind.data != "llvm"
 
     @classmethod
     def parse_parameters(cls, parser: AttrParser) -> Sequence[Attribute]:

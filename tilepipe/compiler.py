@@ -5,18 +5,18 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 
-from tilepipe.dialects import pipe, tile
+from tilepipe.dialects import tile
 from tilepipe.dialects.queries import ops_of
-from tilepipe.errors import CapacityError, Error, PerformanceWarning, ScheduleError
+from tilepipe.errors import Error, PerformanceWarning, ScheduleError
 from tilepipe.frontend.trace import ParameterType
 from tilepipe.lowering.analysis.effects import written_buffers
-from tilepipe.lowering.rewriting import pipelined_loops
-from tilepipe.lowering.scheduler import DEFAULT_DEPTH
+from tilepipe.lowering.memory_plan import build_to_fit
 from tilepipe.options import Options
 from tilepipe.runtime.arguments import Argument, facts_of
 from tilepipe.targets.backends import backend_for, set_target
@@ -54,7 +54,7 @@ class Request:
 
     def variant_assuming(self, facts: tuple[tile.ArrayFacts, ...]) -> Variant[Any]:
         if facts not in self._variants:
-            variant = self._deepest_that_fits(facts)
+            variant = build_to_fit(self.module, partial(self._build, facts))
             losses = variant.losses()
             if losses and self.strict:
                 way_out = "\nWithout strict=True this is a warning."
@@ -64,20 +64,9 @@ class Request:
             self._variants[facts] = variant
         return self._variants[facts]
 
-    def _deepest_that_fits(self, facts: Sequence[tile.ArrayFacts]) -> Variant[Any]:
-        """That is for the loops that leave their depth open."""
-        is_open = any(
-            pipe.NUM_STAGES not in loop.attributes for loop in pipelined_loops(self.module)
-        )
-        for depth in range(DEFAULT_DEPTH, 1, -1) if is_open else ():
-            try:
-                return self._build(facts, depth)
-            except CapacityError:
-                continue
-        return self._build(facts, 1)
-
-    def _build(self, facts: Sequence[tile.ArrayFacts], default_depth: int) -> Variant[Any]:
-        module = self.module.clone()
+    def _build(
+        self, facts: Sequence[tile.ArrayFacts], module: ModuleOp, default_depth: int
+    ) -> Variant[Any]:
         (function,) = ops_of(module, func.FuncOp)
         function.arg_attrs = ArrayAttr(
             DictionaryAttr({**tile.argument_attributes(argument), **known.to_attributes()})

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from xdsl.dialects import memref
 from xdsl.ir import Operation, SSAValue
 
-from tilepipe.dialects import pipe, tile
+from tilepipe.dialects import pipe
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.effects import ALLOCATIONS
@@ -101,8 +101,7 @@ class _Liveness:
         live = Range(min(times), max(times))
 
         for home in around:
-            is_repeated = home.repeats and not isinstance(home.op, tile.GridOp)
-            if (is_repeated or isinstance(home.op, pipe.BlockOp)) and (
+            if (home.iterates or isinstance(home.op, pipe.BlockOp)) and (
                 home in loops or live.last > home.end
             ):
                 raise _several_at_once(allocation.op, "outlives the iteration that allocates it")
@@ -141,7 +140,7 @@ class _Liveness:
                 left = {k: age for k, age in before.items() if k[0] != queue or age <= newest}
                 self._land(before.keys() - left.keys(), event.start)
                 return left
-        if not event.repeats or isinstance(op, tile.GridOp):
+        if not event.iterates:
             return self._any_path(event, before)
         # Work only ages, so an iteration adds what it would leave in flight if it were the first.
         if event not in self._issued:
@@ -176,15 +175,15 @@ class _Liveness:
             self._busy[ring.frame, ring.op.ring] += events
             ends = [_last(events, pipe.AwaitOp), _last(events, memref.DeallocOp)]
             for signal in (event for event in events if isinstance(event.op, pipe.SignalOp)):
-                end = next((end for end in ends if end and end.start > signal.start), None)
-                self._land_transfer(signal, end)
+                widened = (_widened(end, signal) for end in ends if end)
+                self._land_transfer(signal, next((e for e in widened if e.end > signal.end), None))
                 followed.add(signal)
         for event in self._trace.events:
             if isinstance(event.op, pipe.SignalOp) and event not in followed:
                 self._land_transfer(event, None)
 
     def _land_transfer(self, signal: Event, end: Event | None) -> None:
-        last = _widened(end, signal) if end else list(signal.ancestors())[-1]
+        last = end or list(signal.ancestors())[-1]
         for name in _accessed_in(signal):
             self._landed[name].append(last.end)
 

@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from xdsl.dialects import memref
 from xdsl.dialects.builtin import (
-    DYNAMIC_INDEX,
-    ComplexType,
-    FixedBitwidthType,
-    IndexType,
     IntegerAttr,
-    VectorType,
     i64,
 )
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile, vdev
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import CapacityError, Error, suggestion
 from tilepipe.lowering.analysis.effects import ALLOCATIONS
-from tilepipe.lowering.analysis.views import kept_axes
 from tilepipe.lowering.memory_plan.liveness import Range, live_ranges
 from tilepipe.lowering.memory_plan.packing import Item, busiest, pack
+from tilepipe.lowering.memory_plan.sizes import alignment_of, size_of, versions_of
 from tilepipe.lowering.rewriting import is_pipelined
 
 _LISTED = 8
@@ -65,10 +57,6 @@ class ScopePlan:
     peak: int
     buffers: tuple[Buffer, ...]
 
-    @property
-    def noun(self) -> str:
-        return f"{self.scope} memory"
-
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -87,7 +75,9 @@ class MemoryPlan:
         for plan in self.scopes:
             total = sum(buffer.size for buffer in plan.buffers)
             saved = f", {total - plan.peak:,} saved by reuse" if total > plan.peak else ""
-            lines.append(f"planned {plan.noun}: {plan.peak:,} of {plan.capacity:,} bytes{saved}")
+            lines.append(
+                f"planned {plan.scope} memory: {plan.peak:,} of {plan.capacity:,} bytes{saved}"
+            )
             for buffer in sorted(plan.buffers, key=lambda buffer: buffer.offset or 0):
                 where = "in registers" if buffer.offset is None else f"at {buffer.offset:,}"
                 lines.append(f"  {buffer} bytes {where}")
@@ -110,7 +100,9 @@ def plan_memory(root: Operation, *, reuse: bool = True) -> MemoryPlan:
     for op, live in (live_ranges(root, wanted.__contains__) if wanted else {}).items():
         scope, target = tile.scope_of(op.results[0]), vdev.target_of(op)
         assert scope is not None and target is not None
-        groups[scope, target][op] = Item(_size(op), _alignment(op, scope, target), live)
+        groups[scope, target][op] = Item(
+            size_of(op.results[0]), alignment_of(op, scope, target), live
+        )
     return MemoryPlan(tuple(_plan_scope(*key, items, reuse) for key, items in groups.items()))
 
 
@@ -150,8 +142,9 @@ def _plan_scope(
         offsets = starts = pack(items, capacity, reuse=reuse)
         peak = max(start + item.size for start, item in zip(starts, items))
     buffers = tuple(
-        Buffer(op.results[0], _name(op), offset, size, _versions(op), alignment, live)
+        Buffer(value, _name(op), offset, size, versions_of(value), alignment, tuple(live))
         for (op, (size, alignment, live)), offset in zip(by_op.items(), offsets)
+        for value in op.results
     )
     plan = ScopePlan(scope, target, capacity, peak, buffers)
     if peak > capacity:
@@ -169,7 +162,7 @@ def _overflow(plan: ScopePlan, live: Sequence[Buffer]) -> CapacityError:
     extra = f" plus {plan.peak - total:,} for {rest}" if plan.peak > total else ""
     loop = next((loop for buffer in largest for loop in _loops_using(buffer)), None)
     return CapacityError(
-        f"this {'pipeline' if loop else 'kernel'} needs {total:,} bytes of {plan.noun} "
+        f"this {'pipeline' if loop else 'kernel'} needs {total:,} bytes of {plan.scope} memory "
         f"({', '.join(listed)}){extra}, and {plan.target.chip} has {plan.capacity:,}; "
         f"use {'a smaller depth or ' if largest[0].versions > 1 else ''}smaller tiles",
         place_of(loop or largest[0].op),
@@ -186,57 +179,3 @@ def _loops_using(buffer: Buffer) -> Iterator[Operation]:
 def _name(op: Operation) -> str:
     name = op.results[0].name_hint
     return name.removesuffix("_ring") if name else f"the buffer at {place_of(op) or 'no line'}"
-
-
-def _versions(op: Operation) -> int:
-    """A ring's slots are `pipe.slot`s, or the subviews that they were lowered to."""
-    users = [use.operation for use in op.results[0].uses]
-    users = [user for user in users if not isinstance(user, memref.DeallocOp)]
-    is_ring = bool(users) and all(
-        isinstance(user, pipe.SlotOp)
-        or (isinstance(user, memref.SubviewOp) and 0 not in kept_axes(user))
-        for user in users
-    )
-    shape = tile.shape_of(op.results[0])
-    return max(shape[0], 1) if is_ring and shape else 1
-
-
-def _size(op: Operation) -> int:
-    buffer = op.results[0]
-    type_: Any = buffer.type
-    shape, strides, offset = type_.get_shape(), type_.get_strides(), type_.get_offset()
-    element = _bytes_of(type_.element_type)
-    if element is None or DYNAMIC_INDEX in shape or strides is None or None in (offset, *strides):
-        raise Error(
-            f"the size of {describe_value(buffer)} is not known at compile time, so it cannot be "
-            f"in {tile.scope_of(buffer)!r}; allocate the largest size and take a view",
-            place_of(op),
-        )
-    reach = offset + 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides))
-    return int(reach * element) if all(shape) else 0
-
-
-def _bytes_of(element: Attribute) -> int | None:
-    """As in MLIR's data layout, a vector's last axis is padded to a power of two."""
-    if isinstance(element, VectorType) and not element.get_num_scalable_dims():
-        *outer, last = element.get_shape() or (1,)
-        each = _bytes_of(element.element_type)
-        return each and each * math.prod(outer) * _power_of_two(last)
-    if isinstance(element, ComplexType):
-        return 2 * element.element_type.size
-    if isinstance(element, FixedBitwidthType):
-        return _power_of_two(-(-element.bitwidth // 8))
-    return 8 if isinstance(element, IndexType) else None
-
-
-def _power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
-def _alignment(op: Operation, scope: str, target: vdev.TargetAttr) -> int:
-    natural = _power_of_two(_bytes_of(tile.element_of(op.results[0])) or 1)
-    if isinstance(op, pipe.BarriersOp):
-        return natural
-    asked = op.properties.get("alignment")
-    own = asked.value.data if isinstance(asked, IntegerAttr) else 1
-    return math.lcm(natural, max(own, 1), target.option("alignments", {}).get(scope, 1))

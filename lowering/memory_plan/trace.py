@@ -47,7 +47,7 @@ class Event:
     end: int = 0
     repeats: bool = False
     is_ordered: bool = True
-    """False for the blocks of a control-flow graph, which may run in any order."""
+    """False where its paths may run in any order, or at the same time."""
     paths: list[list[Event]] = field(default_factory=list)
     """The ways through it."""
     accessed: list[Name] = field(default_factory=list)
@@ -57,6 +57,11 @@ class Event:
         while event is not None:
             yield event
             event = event.parent
+
+    @property
+    def iterates(self) -> bool:
+        """Whether one run of its body follows another, in the same memory."""
+        return self.repeats and self.op.name not in ("tile.grid", "pipe.partitions")
 
     def holds(self, other: Event) -> bool:
         return self.start <= other.start and other.end <= self.end
@@ -85,7 +90,6 @@ class Trace:
     def _entry(self, op: Operation) -> Event:
         event = self._visit(op, next(self._frames), None)
         returned = (value for end in exits_of(op) for value in end.operands)
-        event.accessed = []
         last = self._open(op, event.frame, event)
         last.accessed = _names(event.frame, returned) if isinstance(op, func.FuncOp) else []
         event.end = last.end
@@ -110,6 +114,7 @@ class Trace:
             self._follow(event, callee)
         else:
             event.repeats = bool(op.regions) and op.name not in _RUN_ONCE
+            event.is_ordered = not isinstance(op, pipe.PartitionsOp)
             event.paths = [self._region(region.blocks, event) for region in op.regions]
             self._describe(event)
         event.end = next(self._clock) if event.paths else event.start

@@ -1,0 +1,140 @@
+"""Finds the deepest schedule that fits, by compiling shallower ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import CapacityError, Error
+from tilepipe.lowering.memory_plan.restaging import levels_of, restage, written_stages
+from tilepipe.lowering.rewriting import pipelined_loops
+from tilepipe.lowering.scheduler import DEFAULT_DEPTH
+
+T = TypeVar("T")
+
+_VAGUE_ADVICE = "; use a smaller depth or smaller tiles"
+_GAPS_TRIED = 4
+
+
+def build_to_fit(module: ModuleOp, build: Callable[[ModuleOp, int], T]) -> T:
+    """Call `build` on a copy of `module`, with the greatest depth for open loops that fits.
+
+    If none does, the CapacityError also names the deepest schedule that `build` accepts.
+    """
+    loops = pipelined_loops(module)
+    is_open = any(not levels_of(loop) for loop in loops)
+    for depth in range(DEFAULT_DEPTH, 1, -1) if is_open else ():
+        try:
+            return build(module.clone(), depth)
+        except CapacityError:
+            continue
+    try:
+        return build(module.clone(), 1)
+    except CapacityError as error:
+        if not loops:
+            raise
+        advice = _Search(module, build, loops).advice(error)
+        message = f"{error.message.removesuffix(_VAGUE_ADVICE)}\n{advice}"
+        raise CapacityError(message, error.place) from None
+
+
+def _squeezed(levels: Sequence[int], depth: int, first: int | None) -> dict[int, int]:
+    """The new number of each stage. The gap `first` closes first, then always the widest:
+    at depth 4, the stages 0, 3, 4 become 0, 2, 3, or with `first=1`, 0, 3, 3."""
+    gaps = [later - earlier for earlier, later in pairwise(levels)]
+    while sum(gaps) >= depth:
+        has_first = first is not None and first < len(gaps) and gaps[first]
+        gaps[first if first is not None and has_first else gaps.index(max(gaps))] -= 1
+    return dict(zip(levels, accumulate(gaps, initial=0)))
+
+
+@dataclass(frozen=True)
+class _Trial:
+    depth: int
+    stages: Mapping[int, Mapping[int, int]]
+    """By the position of each loop that changes: the new number of each stage."""
+    in_source_order: bool
+    error: Error | None
+
+
+@dataclass
+class _Search:
+    module: ModuleOp
+    build: Callable[[ModuleOp, int], Any]
+    loops: Sequence[scf.ForOp]
+    _trials: dict[str, _Trial] = field(default_factory=dict)
+
+    def advice(self, error: CapacityError) -> str:
+        """The loop that the error is about gives way alone, if that is enough."""
+        deep = [i for i, loop in enumerate(self.loops) if len(levels_of(loop)) > 1]
+        if not deep:
+            return "Not even depth 1 fits; use smaller tiles."
+        blamed = [i for i in deep if error.place and place_of(self.loops[i]) == error.place]
+        for chosen in filter(None, (blamed, deep)):
+            if best := self._deepest(chosen):
+                return f"The deepest schedule that fits has {self._describe(best)}."
+        last = self._try(deep, 1, None).error
+        assert last is not None
+        cause = last.message.partition("\n")[0].partition("; use ")[0]
+        if not isinstance(last, CapacityError):
+            return f"No shallower schedule compiles (at depth 1, {cause}); use smaller tiles."
+        return f"Not even depth 1 fits (there {cause}); use smaller tiles."
+
+    def _deepest(self, chosen: Sequence[int]) -> _Trial | None:
+        """A deeper schedule is taken never to need less memory, so bisection finds it."""
+        levels = [levels_of(self.loops[index]) for index in chosen]
+        gaps = max(map(len, levels)) - 1
+        best: _Trial | None = None
+        for first in (None, *range(min(gaps, _GAPS_TRIED))):
+            fits, fails = best.depth if best else 0, max(map(max, levels)) + 1
+            while fails - fits > 1:
+                trial = self._try(chosen, (fits + fails) // 2, first)
+                if trial.error is None:
+                    best, fits = trial, trial.depth
+                else:
+                    fails = trial.depth
+        return best
+
+    def _try(self, chosen: Sequence[int], depth: int, first: int | None) -> _Trial:
+        levels = {index: levels_of(self.loops[index]) for index in chosen}
+        stages = {i: _squeezed(own, depth, first) for i, own in levels.items() if own[-1] >= depth}
+        if (key := str(stages)) not in self._trials:
+            for in_source_order in (False, True):
+                error = self._error_with(stages, in_source_order)
+                self._trials[key] = _Trial(depth, stages, in_source_order, error)
+                if error is None or isinstance(error, CapacityError):
+                    break
+        return self._trials[key]
+
+    def _error_with(
+        self, stages: Mapping[int, Mapping[int, int]], in_source_order: bool
+    ) -> Error | None:
+        module = self.module.clone()
+        loops = pipelined_loops(module)
+        for index, numbers in stages.items():
+            restage(loops[index], numbers, in_source_order=in_source_order)
+        try:
+            self.build(module, 1)
+        except Error as error:
+            return error
+        return None
+
+    def _describe(self, trial: _Trial) -> str:
+        return "; and ".join(self._describe_loop(trial, index) for index in trial.stages)
+
+    def _describe_loop(self, trial: _Trial, index: int) -> str:
+        return "".join(self._phrases(trial, self.loops[index], trial.stages[index]))
+
+    def _phrases(self, trial: _Trial, loop: scf.ForOp, numbers: Mapping[int, int]) -> Iterator[str]:
+        yield f"depth {trial.depth}"
+        if len(self.loops) > 1:
+            yield f" in the loop at {place_of(loop) or f'position {self.loops.index(loop)}'}"
+        if written := written_stages(loop):
+            yield f", with the stages {[numbers[stage] for stage in written]} for {written}"
+            yield " and the components in source order" * trial.in_source_order
