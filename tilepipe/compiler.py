@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.queries import ops_of
-from tilepipe.errors import Error, PerformanceWarning, ScheduleError
+from tilepipe.errors import ScheduleError
 from tilepipe.frontend.trace import ParameterType
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.memory_plan import build_to_fit
@@ -21,6 +20,8 @@ from tilepipe.options import Options
 from tilepipe.runtime.arguments import Argument, facts_of
 from tilepipe.targets.backends import backend_for, set_target
 from tilepipe.targets.gpu.options import set_gpu_options
+from tilepipe.targets.program import Program
+from tilepipe.targets.remarks import warn
 from tilepipe.targets.target import Target
 from tilepipe.variants import Variant
 
@@ -34,6 +35,8 @@ class Request:
     target: Target
     backend: str
     strict: bool
+    own_losses: Callable[[Program], Sequence[ScheduleError]] = lambda program: ()
+    """What the program loses of a schedule that only the caller knows."""
     _variants: dict[object, Variant[Any]] = field(default_factory=dict)
 
     @staticmethod
@@ -55,12 +58,12 @@ class Request:
     def variant_assuming(self, facts: tuple[tile.ArrayFacts, ...]) -> Variant[Any]:
         if facts not in self._variants:
             variant = build_to_fit(self.module, partial(self._build, facts))
-            losses = variant.losses()
+            losses = [*self.own_losses(variant.program), *variant.losses()]
             if losses and self.strict:
                 way_out = "\nWithout strict=True this is a warning."
                 raise ScheduleError(losses[0].message + way_out, losses[0].place)
             for remark in (*losses, *variant.warnings()):
-                _warn(remark)
+                warn(remark)
             self._variants[facts] = variant
         return self._variants[facts]
 
@@ -77,9 +80,3 @@ class Request:
         variant = Variant.class_for(self.target)(facts, program, self.target, self.written)
         variant.build()
         return variant
-
-
-def _warn(remark: Error) -> None:
-    """At the line of the kernel that it is about."""
-    file, line = (remark.place.file, remark.place.line) if remark.place else ("<kernel>", 1)
-    warnings.warn_explicit(remark.message, PerformanceWarning, file, line)
