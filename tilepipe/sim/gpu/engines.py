@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -124,11 +125,24 @@ class Engines:
         values = slot.read(self._clock.own(Engine.TMA_STORE))
         array.base.write(offsets, values, inside, self._clock.own(Engine.TMA_WRITES))
         self._commit(Engine.TMA_STORE)
+        self._commit(Engine.TMA_WRITES)
 
     def store_wait(self, pendings: int) -> None:
         """This is `cp.async.bulk.wait_group.read`. Triton 3.6 cannot wait for the writes."""
         self._retire(Engine.TMA_STORE, pendings)
         self._clock.barrier()  # Triton adds it.
+
+    def inline_asm(
+        self, asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int
+    ) -> Tensor:
+        """The model knows one instruction: the wait for TMA stores that covers their writes."""
+        wait = re.fullmatch(r"cp\.async\.bulk\.wait_group (\d+);", asm.strip())
+        if wait is None:
+            raise NotImplementedError(f"the Gluon model does not know the instruction {asm!r}")
+        if not is_pure:  # Otherwise the compiler drops it.
+            for engine in (Engine.TMA_STORE, Engine.TMA_WRITES):
+                self._retire(engine, int(wait[1]))
+        return Tensor(np.zeros((), dtype))
 
     # wgmma
 

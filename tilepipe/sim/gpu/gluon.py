@@ -171,6 +171,7 @@ def _modules(device: _Device) -> SimpleNamespace:
         barrier=clock.barrier,
         thread_barrier=clock.barrier,
         warp_specialize=device.partitions.specialize,
+        inline_asm_elementwise=engines.inline_asm,
         extra=extra,
     )
     async_copy = SimpleNamespace(

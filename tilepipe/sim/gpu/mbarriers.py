@@ -108,7 +108,10 @@ class MBarriers:
         what the others did before the last one."""
         phase = barrier.current
         if self._known(barrier) < barrier.previous.completed:
-            raise RaceError("an arrival on an mbarrier whose last phase nobody has waited for yet")
+            raise RaceError(
+                "an arrival on an mbarrier whose last phase may still be open; a wait before it is "
+                "missing, or has the wrong parity"
+            )
         if phase.arrivals + count > barrier.count:
             raise RaceError(f"one arrival too many in {barrier.describe()}")
         phase.arrivals += count

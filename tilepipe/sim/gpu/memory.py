@@ -95,9 +95,9 @@ class GlobalArray:
             return f"threads have {past}; TMA needs a fence on global memory, which Gluon lacks"
         if last <= partition.known[other]:
             return None
-        if other.engine is Engine.TMA_WRITES:
+        if other.engine is Engine.TMA_WRITES and last > partition.done[other]:
             return "a TMA store may still be writing; store_wait waits only for its reads"
-        if other.engine is not Engine.THREADS:
+        if other.engine in (Engine.CP_ASYNC, Engine.TMA_LOAD):
             return "a copy may still be reading"
         if other.owner != partition.number:
             return f"partition {other.owner} has {past}, with no barrier and mbarrier in between"

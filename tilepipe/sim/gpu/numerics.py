@@ -18,7 +18,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def convert(values: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
     """Floats become integers as in PTX: towards zero, saturating, with 0 for NaN."""
-    wanted = np.dtype(dtype)
+    wanted: np.dtype[Any] = np.dtype(dtype)
     if values.dtype == wanted:
         return values
     if is_float(values.dtype) and wanted.kind in "iu":

@@ -67,7 +67,7 @@ class Allocation:
         if old.writes:
             return f"a copy in flight {'is also filling' if new.writes else 'has not yet filled'}"
         if stamp <= self.clock.partition.done[old.timeline]:
-            return "other warps' wgmmas may still be reading"
+            return f"other warps' {engine}s may still be reading"
         whose = "" if owner == self.clock.partition.number else f" of partition {owner}"
         return f"a {engine}{whose} in flight is still reading"
 

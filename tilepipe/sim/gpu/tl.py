@@ -20,6 +20,8 @@ from tilepipe.sim.gpu.memory import ADDRESS_BITS, GlobalArray
 from tilepipe.sim.gpu.order import Clock
 
 try:
+    # A launch would import Gluon, which would then wrap the interpreter's builtins for good.
+    import triton.experimental.gluon.language  # noqa: F401
     import triton.language as tl
     from triton.runtime import interpreter
     from triton.runtime.jit import JITFunction, KernelInterface
@@ -242,7 +244,7 @@ def _arithmetic() -> dict[str, Callable[..., Any]]:
     def gather(source: Any, index: Any, axis: int) -> Any:
         return _handle(numerics.gather(_values(source), index.data, axis), source.dtype.scalar)
 
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         "sdiv": numerics.quotient,
         "udiv": numerics.quotient,
         "srem": numerics.remainder,
