@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import ast
-import functools
-import inspect
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -18,12 +15,13 @@ from xdsl.ir import SSAValue
 from tilepipe import language
 from tilepipe.dialects.locations import location_at
 from tilepipe.errors import Error, suggestion
-from tilepipe.frontend.observations import Observations
-from tilepipe.frontend.operations import Operations
-from tilepipe.frontend.source import FunctionSource
-from tilepipe.frontend.values import describe, is_array, is_integer, is_run_time, is_tile
+from tilepipe.frontend import arithmetic, arrays, library, tiles
+from tilepipe.frontend.branches import Branch
+from tilepipe.frontend.scopes import LimitError, Scope, Trace
+from tilepipe.frontend.source import as_definition, assigned_names
+from tilepipe.frontend.values import RunTime, describe, is_array, is_in_ir, is_run_time, is_tile
 
-_BINARY: dict[type, tuple[str, Callable[[Any, Any], Any]]] = {
+_OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.Add: ("+", operator.add),
     ast.Sub: ("-", operator.sub),
     ast.Mult: ("*", operator.mul),
@@ -37,56 +35,45 @@ _BINARY: dict[type, tuple[str, Callable[[Any, Any], Any]]] = {
     ast.BitAnd: ("&", operator.and_),
     ast.BitOr: ("|", operator.or_),
     ast.BitXor: ("^", operator.xor),
-}
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
-}
-_HEADERS: dict[object, str] = {
-    language.grid: "for",
-    language.pipeline: "for",
-    language.step: "with",
+    ast.Eq: ("==", operator.eq),
+    ast.NotEq: ("!=", operator.ne),
+    ast.Lt: ("<", operator.lt),
+    ast.LtE: ("<=", operator.le),
+    ast.Gt: (">", operator.gt),
+    ast.GtE: (">=", operator.ge),
+    ast.Is: ("is", operator.is_),
+    ast.IsNot: ("is not", operator.is_not),
+    ast.In: ("in", lambda item, items: item in items),
+    ast.NotIn: ("not in", lambda item, items: item not in items),
+    ast.UAdd: ("+", operator.pos),
+    ast.USub: ("-", operator.neg),
+    ast.Invert: ("~", operator.invert),
 }
 
-
-@dataclass(frozen=True)
-class Unusable:
-    """Stands for a name whose value cannot be had here."""
-
-    reason: str
+Condition = bool | SSAValue
 
 
 class ExpressionEvaluator(ABC):
-    def __init__(
-        self,
-        source: FunctionSource,
-        operations: Operations,
-        observations: Observations,
-        names: dict[str, Any],
-    ) -> None:
-        self.observations = observations
-        self.source = source
-        self.operations = operations
-        self.builder = operations.builder
-        self.names = names
+    def __init__(self, trace: Trace, scope: Scope) -> None:
+        self.trace, self.scope, self.emit = trace, scope, trace.emit
 
     @abstractmethod
-    def inline(self, function: FunctionType, arguments: dict[str, Any]) -> Any:
-        """Trace a call to a plain Python function."""
+    def call(self, node: ast.Call, *, for_effect: bool) -> Any:
+        """The value of a call."""
+
+    @abstractmethod
+    def define(self, definition: ast.FunctionDef) -> Any:
+        """A function that is defined in the kernel."""
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Any) -> None:
+        """Bind names, or write an element."""
 
     @contextmanager
     def at(self, node: ast.stmt | ast.expr) -> Iterator[None]:
         """Give `node`'s place to the ops made here, and to an error that has none."""
-        place, saved = self.source.place(node), self.builder.location
-        self.builder.location = location_at(place)
+        place, saved = self.scope.source.place(node), self.emit.location
+        self.emit.location = location_at(place)
         try:
             yield
         except Error as error:
@@ -95,7 +82,7 @@ class ExpressionEvaluator(ABC):
             kind = Error if isinstance(error, language.OutsideKernelError) else type(error)
             raise kind(error.message, place) from error.__cause__
         finally:
-            self.builder.location = saved
+            self.emit.location = saved
 
     def evaluate(self, node: ast.expr) -> Any:
         with self.at(node):
@@ -106,11 +93,11 @@ class ExpressionEvaluator(ABC):
             case ast.Constant():
                 return node.value
             case ast.Name():
-                return self._lookup(node.id)
+                return self.scope.lookup(node.id, self.trace)
             case ast.Tuple():
-                return tuple(self._sequence(node.elts))
+                return tuple(self.sequence(node.elts))
             case ast.List():
-                return list(self._sequence(node.elts))
+                return list(self.sequence(node.elts))
             case ast.Slice():
                 return slice(
                     *(part and self.evaluate(part) for part in (node.lower, node.upper, node.step))
@@ -118,63 +105,104 @@ class ExpressionEvaluator(ABC):
             case ast.Attribute():
                 return self._attribute(self.evaluate(node.value), node.attr)
             case ast.Subscript():
-                return self._subscript(self.evaluate(node.value), self.evaluate(node.slice))
+                return self.subscript(self.evaluate(node.value), self.evaluate(node.slice))
             case ast.BinOp():
                 return self.binary(node.op, self.evaluate(node.left), self.evaluate(node.right))
+            case ast.UnaryOp(op=ast.Not()):
+                return self.emit.negation(self.condition(node.operand))
             case ast.UnaryOp():
-                return self._unary(node)
+                value, (symbol, function) = self.evaluate(node.operand), _OPERATORS[type(node.op)]
+                if is_in_ir(value):
+                    return arithmetic.unary(self.emit, symbol, value)
+                return in_python(function, value)
             case ast.Compare():
-                return self._compare(node)
+                return self._chain(self.evaluate(node.left), node.ops, node.comparators)
             case ast.BoolOp():
-                for operand in node.values[:-1]:
-                    value = self.evaluate(operand)
-                    if self.truth(value) == isinstance(node.op, ast.Or):
-                        return value
-                return self.evaluate(node.values[-1])
+                return self._short_circuit(node.op, node.values, self.evaluate)
             case ast.IfExp():
-                return self.evaluate(node.body if self.condition(node.test) else node.orelse)
+                return self._choose(
+                    self.condition(node.test),
+                    lambda: self.evaluate(node.body),
+                    lambda: self.evaluate(node.orelse),
+                )
             case ast.Call():
                 return self.call(node, for_effect=False)
-        return self._in_python(node)
+            case ast.Lambda():
+                return self.define(as_definition(node))
+            case ast.ListComp() | ast.GeneratorExp():
+                return self._comprehension(node)
+        return self._compile_time(node)
 
-    def _in_python(self, node: ast.expr) -> Any:
-        """Any other expression, such as a comprehension, may only use compile-time values."""
-        names = [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+    def _outer_values(self, node: ast.expr) -> dict[str, Any]:
+        nodes = list(ast.walk(node))
+        names = [name for name in nodes if isinstance(name, ast.Name)]
         bound = {name.id for name in names if isinstance(name.ctx, ast.Store)}
-        if not isinstance(node, ast.Lambda | ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await):
-            used = {name.id: self.evaluate(name) for name in names if name.id not in bound}
-            if not is_run_time(list(used.values())):
+        bound |= {parameter.arg for parameter in nodes if isinstance(parameter, ast.arg)}
+        return {name.id: self.evaluate(name) for name in names if name.id not in bound}
+
+    def _compile_time(self, node: ast.expr) -> Any:
+        """Any other expression, such as an f-string, may only use compile-time values."""
+        if not isinstance(node, ast.NamedExpr | ast.Yield | ast.YieldFrom | ast.Await):
+            used = self._outer_values(node)
+            if not is_run_time(used):
                 code = compile(ast.Expression(node), "<kernel>", "eval")
-                return self._observe(lambda: eval(code, dict(used)))
+                return self.observe(lambda: eval(code, dict(used)))
         raise Error(
-            f"this expression ({type(node).__name__}) is not supported here; write it out, or use "
-            "a function defined with `def`"
+            f"this expression ({type(node).__name__}) is not supported here; write it out, with "
+            "run-time values in names, tuples and lists"
         )
 
-    def _sequence(self, nodes: list[ast.expr]) -> Iterator[Any]:
+    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        """A list, unless Python can run the whole of it."""
+        try:
+            items = self._compile_time(
+                ast.copy_location(ast.ListComp(node.elt, node.generators), node)
+            )
+            return items if isinstance(node, ast.ListComp) else iter(items)
+        except LimitError:
+            raise
+        except Error:
+            pass  # If it is wrong as well as made of run-time values, what follows says where.
+        outer, first = self.scope, self.evaluate(node.generators[0].iter)
+        own = assigned_names(clause.target for clause in node.generators)
+        self.scope = Scope(outer.source, {}, own, outer)
+        try:
+            return list(self._generate(node.elt, node.generators, first))
+        finally:
+            self.scope = outer
+
+    def _generate(
+        self, element: ast.expr, clauses: Sequence[ast.comprehension], iterable: Any
+    ) -> Iterator[Any]:
+        clause, *rest = clauses
+        for item in in_python(library.items_of, self.emit, iterable):
+            self.trace.count_statement()
+            self.assign(clause.target, item)
+            if not all(map(self._filter, clause.ifs)):
+                continue
+            if rest:
+                yield from self._generate(element, rest, self.evaluate(rest[0].iter))
+            else:
+                yield self.evaluate(element)
+
+    def _filter(self, node: ast.expr) -> bool:
+        if isinstance(holds := self.condition(node), bool):
+            return holds
+        with self.at(node):
+            raise Error("a list's length cannot depend on a run-time value; use `a if c else b`")
+
+    def sequence(self, nodes: Sequence[ast.expr]) -> Iterator[Any]:
         for node in nodes:
             if isinstance(node, ast.Starred):
-                yield from _python(tuple, self.evaluate(node.value))
+                yield from in_python(library.items_of, self.emit, self.evaluate(node.value))
             else:
                 yield self.evaluate(node)
 
-    def _lookup(self, name: str) -> Any:
-        if name in self.names:
-            if isinstance(value := self.names[name], Unusable):
-                raise Error(f"`{name}` {value.reason}")
-            return value
-        if self.source.is_local(name):
-            raise Error(f"`{name}` is used before it is assigned")
-        try:
-            return self.observations.observe(lambda: self.source.outer_value(name))
-        except KeyError:
-            raise Error(f"`{name}` is not defined; {suggestion(name, self.names)}") from None
-
     def _attribute(self, value: Any, name: str) -> Any:
-        if name == "astype" and is_tile(value):
-            return functools.partial(self.operations.astype, value)
-        if isinstance(value, SSAValue):
-            return self.operations.attribute(value, name)
+        if is_in_ir(value):
+            return library.attribute(self.emit, value, name)
+        if isinstance(value, RunTime):
+            raise Error(f"`.{name}` is not supported on {describe(value)} in a kernel")
         if (
             isinstance(value, ModuleType)
             and value.__name__ == "tilepipe"
@@ -182,133 +210,119 @@ class ExpressionEvaluator(ABC):
         ):
             known = [known for known in value.__all__ if known.islower()]
             raise Error(f"tp.{name} is not in the kernel language; {suggestion(name, known)}")
-        return self._observe(getattr, value, name)
+        return self.observe(getattr, value, name)
 
-    def _observe(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_run_time(args):
-            return _python(function, *args, **kwargs)
-        return self.observations.observe(lambda: _python(function, *args, **kwargs))
+    def observe(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_run_time((args, kwargs)):
+            return in_python(function, *args, **kwargs)
+        return self.trace.observations.observe(lambda: in_python(function, *args, **kwargs))
 
-    def _subscript(self, value: Any, index: Any) -> Any:
-        if isinstance(value, SSAValue):
-            way_out = "; read a tile of it with tp.load" if is_array(value) else ""
-            raise Error(f"indexing {describe(value)} is not supported{way_out}")
+    def subscript(self, value: Any, index: Any) -> Any:
+        if is_array(value):
+            return arrays.read_element(self.emit, value, index)
+        if is_tile(value):
+            return tiles.subscript(self.emit, value, index)
+        if is_in_ir(value):
+            raise Error(f"{describe(value)} has no axes to index; make a tile with tp.full")
         if is_run_time(index):
-            raise Error(f"{describe(value)} cannot be indexed at run time; use a constant index")
-        if is_run_time(value) and isinstance(index, int) and not -len(value) <= index < len(value):
+            raise Error(
+                f"{describe(value)} cannot be indexed at run time; use a constant index, or pass "
+                "it as an array"
+            )
+        is_sequence = isinstance(value, tuple | list) and is_run_time(value)
+        if is_sequence and isinstance(index, int) and not -len(value) <= index < len(value):
             raise Error(
                 f"there is no entry {index} among these {len(value)}; check the array's rank"
             )
-        return self._observe(operator.getitem, value, index)
+        return self.observe(operator.getitem, value, index)
 
-    def binary(self, op: ast.operator, a: Any, b: Any) -> Any:
-        symbol, function = _BINARY[type(op)]
-        if isinstance(a, SSAValue) or isinstance(b, SSAValue):
-            return self.operations.binary(symbol, a, b)
-        return _python(function, a, b)
+    def binary(self, op: ast.AST, a: Any, b: Any) -> Any:
+        symbol, function = _OPERATORS[type(op)]
+        if not is_in_ir(a) and not is_in_ir(b):
+            return in_python(function, a, b)
+        if symbol == "@":
+            return tiles.product(self.emit, a, b)
+        return arithmetic.binary(self.emit, symbol, a, b)
 
-    def _unary(self, node: ast.UnaryOp) -> Any:
-        value = self.evaluate(node.operand)
-        match node.op:
-            case ast.Not():
-                return not self.truth(value)
-            case ast.Invert() if not isinstance(value, SSAValue):
-                return _python(operator.invert, value)
-            case ast.Invert():
-                raise Error(f"`~` is not supported on {describe(value)}; write -1 - x")
-        return self.binary(ast.Mult(), value, -1 if isinstance(node.op, ast.USub) else 1)
+    def _chain(self, left: Any, ops: Sequence[ast.cmpop], nodes: Sequence[ast.expr]) -> Any:
+        right = self.evaluate(nodes[0])
+        result = self._compare(ops[0], left, right)
+        if len(ops) == 1:
+            return result
+        rest = lambda: self._chain(right, ops[1:], nodes[1:])  # noqa: E731
+        return self._choose(self.truth(result), rest, lambda: False)
 
-    def _compare(self, node: ast.Compare) -> Any:
-        left = self.evaluate(node.left)
-        for op, comparator in zip(node.ops, node.comparators):
-            right = self.evaluate(comparator)
-            if is_run_time((left, right)) and not (
-                isinstance(op, ast.Is | ast.IsNot) and right is None
-            ):
-                raise Error(
-                    "comparing run-time values is not supported; use min, max, tp.minimum or "
-                    "tp.maximum, or compare keyword-only constants"
-                )
-            if not self.truth(_python(_COMPARISONS[type(op)], left, right)):
-                return False
-            left = right
-        return True
-
-    def truth(self, value: Any) -> bool:
-        if isinstance(value, SSAValue):
+    def _compare(self, op: ast.cmpop, a: Any, b: Any) -> Any:
+        symbol, function = _OPERATORS[type(op)]
+        if not is_run_time((a, b)) or (symbol.startswith("is") and (a is None or b is None)):
+            return in_python(function, a, b)
+        is_any, pairs = symbol.endswith("in"), None
+        if is_any and isinstance(b, tuple | list | set | frozenset | range):
+            pairs = [(a, item) for item in library.items_of(self.emit, b)]
+        elif symbol in ("==", "!=") and isinstance(a, tuple | list) and type(a) is type(b):
+            pairs = list(zip(a, b)) if len(a) == len(b) else [(0, 1)]
+        elif symbol in arithmetic.PREDICATES and (is_in_ir(a) or is_in_ir(b)):
+            return self.binary(op, a, b)
+        if pairs is None:
             raise Error(
-                f"a condition must be known when compiling, and this is {describe(value)}; "
-                "test a keyword-only constant"
+                f"`{symbol}` is not supported on {describe(a)} and {describe(b)}; compare "
+                "numbers or tiles with ==, < and the like"
             )
-        return bool(_python(bool, value))
+        result: Condition = not is_any
+        for x, y in pairs:
+            equal = self.truth(self._compare(ast.Eq(), x, y))
+            result = self.binary(ast.BitOr() if is_any else ast.BitAnd(), result, equal)
+        return result if symbol in ("in", "==") else self.emit.negation(result)
 
-    def condition(self, node: ast.expr) -> bool:
+    def _short_circuit(
+        self, op: ast.boolop, nodes: Sequence[ast.expr], evaluate: Callable[[ast.expr], Any]
+    ) -> Any:
+        first = evaluate(nodes[0])
+        if len(nodes) == 1:
+            return first
+        with self.at(nodes[0]):
+            holds = self.truth(first)
+        arms = (
+            lambda: self._short_circuit(op, nodes[1:], evaluate),
+            lambda: isinstance(op, ast.Or) if first is holds else first,
+        )
+        return self._choose(holds, *(arms if isinstance(op, ast.And) else arms[::-1]))
+
+    def _choose(self, condition: Condition, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        if isinstance(condition, bool):
+            return yes() if condition else no()
+        branch = Branch(self.emit, condition)
+        a, b = (self.in_arm(branch, holds, arm) for holds, arm in ((True, yes), (False, no)))
+        try:
+            value = branch.meet(a, b)
+        except Error as error:
+            raise Error(f"this {error.message}") from None
+        branch.finish()
+        return value()
+
+    def in_arm(self, branch: Branch, holds: bool, action: Callable[[], Any]) -> Any:
+        facts = self.trace.facts
+        with (
+            self.emit.at(branch.arms[not holds]),
+            self.trace.inside("if"),
+            facts.assuming(facts.about(branch.condition, holds)),
+        ):
+            return action()
+
+    def truth(self, value: Any) -> Condition:
+        holds: Condition = (
+            arithmetic.truth(self.emit, value) if is_in_ir(value) else in_python(bool, value)
+        )
+        return holds
+
+    def condition(self, node: ast.expr) -> Condition:
         with self.at(node):
+            if isinstance(node, ast.BoolOp):
+                return self.truth(self._short_circuit(node.op, node.values, self.condition))
             return self.truth(self._evaluate(node))
 
-    def arguments(self, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
-        if any(keyword.arg is None for keyword in node.keywords):
-            raise Error("`**` in a call is not supported in a kernel; name each argument")
-        keywords = {str(keyword.arg): keyword.value for keyword in node.keywords}
-        positional = list(self._sequence(node.args))
-        return positional, {name: self.evaluate(value) for name, value in keywords.items()}
 
-    def call(self, node: ast.Call, *, for_effect: bool) -> Any:
-        function, operations = self.evaluate(node.func), self.operations
-        args, kwargs = self.arguments(node)
-        while isinstance(function, functools.partial) and isinstance(function.func, FunctionType):
-            args, kwargs = [*function.args, *args], function.keywords | kwargs
-            function = function.func
-        builtins: dict[Any, Callable[..., Any]] = {
-            language.load: operations.load,
-            language.store: operations.store,
-            language.zeros: operations.zeros,
-            language.full: operations.full,
-            language.cdiv: functools.partial(operations.binary, "cdiv"),
-            language.maximum: functools.partial(operations.binary, "maximum"),
-            language.minimum: functools.partial(operations.binary, "minimum"),
-        }
-        run_time = is_run_time([*args, *kwargs.values()])
-        if isinstance(function, FunctionType):
-            if function in builtins:
-                return builtins[function](*bind(function, args, kwargs).values())
-            if function in _HEADERS:
-                raise Error(
-                    f"tp.{function.__name__} belongs in the head of a `{_HEADERS[function]}`"
-                )
-            if not run_time and not for_effect:
-                try:
-                    return self._observe(function, *args, **kwargs)
-                except language.OutsideKernelError:
-                    pass
-            return self.inline(function, bind(function, args, kwargs))
-        if isinstance(function, functools.partial) and function.func == operations.astype:
-            return function(*bind(function, args, kwargs).values())
-        if run_time and function in (min, max) and len(args) > 1 and not kwargs:
-            if not all(map(is_integer, args)):
-                raise Error("min and max take integers here; use tp.minimum or tp.maximum")
-            symbol = "minimum" if function is min else "maximum"
-            return functools.reduce(functools.partial(operations.binary, symbol), args)
-        if function is len and len(args) == 1 and isinstance(args[0], tuple | list):
-            return len(args[0])
-        if run_time or for_effect:
-            raise Error(
-                f"`{ast.unparse(node.func)}` cannot run inside a kernel; call tp's functions, or "
-                "plain Python functions made of them"
-            )
-        return self._observe(function, *args, **kwargs)
-
-
-def bind(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    try:
-        bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
-    except TypeError as error:
-        raise Error(f"{getattr(function, '__name__', 'this call')}: {error}") from None
-    bound.apply_defaults()
-    return dict(bound.arguments)
-
-
-def _python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run the user's compile-time Python; what it raises is an error in their kernel."""
     try:
         return function(*args, **kwargs)

@@ -1,298 +1,305 @@
-"""Traces the statements of a kernel, and of the functions that it calls, into IR."""
+"""Traces the statements of a kernel, and of the functions that it calls, into IR.
+
+`return`, `break` and `continue` set flags that live among the names, so that they meet after an
+`if` as any value does. What follows runs under the condition that no flag is set.
+"""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
-from types import FunctionType
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from xdsl.dialects import scf
-from xdsl.dialects.builtin import IntegerAttr, UnitAttr, i64
-from xdsl.ir import Block, Region, SSAValue
+from xdsl.dialects import cf
 
-from tilepipe import language
-from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.builder import INDEX, Index, constant_of
-from tilepipe.errors import Error, ScheduleError
-from tilepipe.frontend import values
-from tilepipe.frontend.expressions import ExpressionEvaluator, Unusable, bind
-from tilepipe.frontend.observations import Observations
-from tilepipe.frontend.operations import Operations
-from tilepipe.frontend.source import FunctionSource
-from tilepipe.frontend.values import describe, give_name, is_scalar, is_tile
+from tilepipe.errors import Error
+from tilepipe.frontend import arrays, library, tiles
+from tilepipe.frontend.branches import UNREAD, Branch, Guarded
+from tilepipe.frontend.calls import CallEvaluator
+from tilepipe.frontend.expressions import Condition, in_python
+from tilepipe.frontend.scopes import Scope, Trace
+from tilepipe.frontend.values import (
+    SORTS,
+    Unusable,
+    describe,
+    give_name,
+    is_array,
+    is_in_ir,
+    is_run_time,
+    is_tile,
+    kind_of,
+)
 
-MAX_CALL_DEPTH = 16
-MAX_CALLS = 10_000
+SKIPS, LEAVES, RETURNS = FLAGS = ("<skips>", "<leaves>", "<returns>")
+"""Whether the rest of the iteration, of the loop and of the function is left out."""
+RESULT = "<result>"
 
+Action = Callable[[], None]
+
+_UNSET = Unusable("is used before it is assigned")
 _WAYS_OUT: dict[type, str] = {
-    ast.While: "use `for ... in range(...)`",
-    ast.Break: "give the loop its exact bounds",
-    ast.Continue: "give the loop its exact bounds",
-    ast.FunctionDef: "define the function outside the kernel",
+    ast.While: "use `for ... in range(...)`, with `break` if it may end early",
     ast.Import: "import outside the kernel",
     ast.ImportFrom: "import outside the kernel",
+    ast.Raise: "use `assert`",
+    ast.Nonlocal: "return the new value",
+    ast.Match: "use `if`",
 }
 
 
-class _Return(Exception):
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-class Tracer(ExpressionEvaluator):
+class StatementTracer(CallEvaluator):
     """Traces one call of one function."""
 
-    def __init__(
-        self,
-        source: FunctionSource,
-        operations: Operations,
-        observations: Observations,
-        names: dict[str, Any],
-        caller: Tracer | None = None,
-    ) -> None:
-        super().__init__(source, operations, observations, names)
-        self._depth: int = caller._depth + 1 if caller else 0
-        self._calls: list[FunctionSource] = caller._calls if caller else []
-        self._open: list[str] = caller._open if caller else []
-        """The kinds of the loops and steps that the current statement is in."""
-        self._open_at_entry = len(self._open)
+    def __init__(self, trace: Trace, scope: Scope) -> None:
+        super().__init__(trace, scope)
+        self._open_at_entry = len(trace.open)
 
-    def trace(self) -> Any:
-        """Trace the function's body, and give what it returns."""
-        try:
-            self._run(self.source.definition.body)
-        except _Return as returned:
-            return returned.value
-        return None
+    @abstractmethod
+    def loop(self, node: ast.For) -> None:
+        """Trace a `for`."""
 
-    def inline(self, function: FunctionType, arguments: dict[str, Any]) -> Any:
-        if self._depth >= MAX_CALL_DEPTH or len(self._calls) >= MAX_CALLS:
-            raise Error(
-                f"calls are inlined up to {MAX_CALL_DEPTH} deep and {MAX_CALLS:,} times; use a loop"
-            )
-        if function.__module__.partition(".")[0] in ("numpy", "torch", "triton"):
-            raise Error(f"{function.__module__} cannot run inside a kernel; call tp's functions")
-        if function.__name__ == "<lambda>":
-            raise Error("a lambda cannot be inlined in a kernel; define the function with `def`")
-        known = (source for source in reversed(self._calls) if source.function is function)
-        self._calls.append(next(known, None) or FunctionSource.of(function))
-        return Tracer(self._calls[-1], self.operations, self.observations, arguments, self).trace()
+    @abstractmethod
+    def step(self, node: ast.With) -> None:
+        """Trace a `with`."""
 
-    def _run(self, statements: Sequence[ast.stmt]) -> None:
-        for statement in statements:
-            with self.at(statement):
-                self._statement(statement)
+    def inline(self, definition: ast.FunctionDef, scope: Scope) -> Any:
+        tracer = type(self)(self.trace, scope)
+        scope.names |= {**dict.fromkeys(FLAGS, False), RESULT: UNREAD}
+        with self.trace.calling(scope):
+            tracer.in_turn([*tracer.actions(definition.body), lambda: tracer._return(None)])
+        if isinstance(result := scope.names[RESULT], Unusable):
+            raise Error(f"what {definition.name} returns {result.reason}")
+        return result
+
+    def actions(self, statements: Sequence[ast.stmt]) -> list[Action]:
+        return [functools.partial(self._statement, statement) for statement in statements]
+
+    def run(self, statements: Sequence[ast.stmt]) -> None:
+        self.in_turn(self.actions(statements))
+
+    def in_turn(self, actions: Sequence[Action]) -> None:
+        """Do each action, unless an earlier one has left."""
+        for position, action in enumerate(actions):
+            skips = self.scope.names[SKIPS]
+            if skips is not False:
+                if skips is not True:
+                    self._unless(skips, actions[position:])
+                return
+            action()
+
+    def _unless(self, skips: Condition, actions: Sequence[Action]) -> None:
+        def go_on() -> None:
+            self.scope.names |= dict.fromkeys(FLAGS, False)
+            self.in_turn(actions)
+
+        def skip() -> None:
+            self.scope.names |= {flag: True for flag in FLAGS if self.scope.names[flag] is skips}
+
+        self.branch(self.emit.negation(skips), go_on, skip)
 
     def _statement(self, node: ast.stmt) -> None:
-        match node:
-            case ast.Assign():
-                value = self.evaluate(node.value)
-                for target in node.targets:
-                    self._assign(target, value)
-            case ast.AnnAssign():
-                if node.value is not None:
-                    self._assign(node.target, self.evaluate(node.value))
-            case ast.AugAssign():
-                self._update(node)
-            case ast.Expr(value=ast.Call() as call):
-                self.call(call, for_effect=True)
-            case ast.Expr():
-                self.evaluate(node.value)
-            case ast.If():
-                self._run(node.body if self.condition(node.test) else node.orelse)
-            case ast.Assert():
-                if not self.condition(node.test):
-                    raise Error(f"assertion failed: {ast.unparse(node.msg or node.test)}")
-            case ast.For():
-                self._for(node)
-            case ast.With():
-                self._step(node)
-            case ast.Return():
-                self._return(node)
-            case ast.Pass():
-                pass
-            case _:
-                keyword = ast.unparse(node).split()[0].rstrip(":")
-                way_out = _WAYS_OUT.get(type(node), "move it out of the kernel")
-                raise Error(f"`{keyword}` is not supported in a kernel; {way_out}")
+        with self.at(node):
+            self.trace.count_statement()
+            match node:
+                case ast.Assign():
+                    value = self.evaluate(node.value)
+                    for target in node.targets:
+                        self.assign(target, value)
+                case ast.AnnAssign():
+                    if node.value is not None:
+                        self.assign(node.target, self.evaluate(node.value))
+                case ast.AugAssign():
+                    self._update(node)
+                case ast.Expr(value=ast.Call() as call):
+                    self._call_for_effect(call)
+                case ast.Expr():
+                    self.evaluate(node.value)
+                case ast.If():
+                    arms = (functools.partial(self.run, arm) for arm in (node.body, node.orelse))
+                    self.branch(self.condition(node.test), *arms)
+                case ast.Assert():
+                    self._assert(node)
+                case ast.For():
+                    self.loop(node)
+                case ast.With():
+                    self.step(node)
+                case ast.FunctionDef():
+                    self.scope.names[node.name] = self.define(node)
+                case ast.Return():
+                    self._return(node.value and self.evaluate(node.value))
+                case ast.Continue():
+                    self.scope.names[SKIPS] = True
+                case ast.Break():
+                    self.scope.names |= {SKIPS: True, LEAVES: True}
+                case ast.Pass():
+                    pass
+                case _:
+                    keyword = ast.unparse(node).split()[0].rstrip(":")
+                    way_out = _WAYS_OUT.get(type(node), "move it out of the kernel")
+                    raise Error(f"`{keyword}` is not supported in a kernel; {way_out}")
 
-    def _return(self, node: ast.Return) -> None:
-        if len(self._open) > self._open_at_entry:
-            raise Error("`return` inside a loop or a step is not supported; return after it")
-        value = None if node.value is None else self.evaluate(node.value)
-        if value is not None and self._depth == 0:
+    def _return(self, value: Any) -> None:
+        around = set(self.trace.open[self._open_at_entry :])
+        if around & {"range", "pipeline"}:
+            raise Error("`return` inside a loop is not supported; use `break`, and return after it")
+        if "grid" in around:
+            raise Error("`return` would end the other blocks too; end this one with `continue`")
+        if value is not None and len(self.trace.stack) == 1:
             raise Error("a kernel returns nothing; write its result to an array with tp.store")
-        raise _Return(value)
+        self.scope.names |= {**dict.fromkeys(FLAGS, True), RESULT: value}
 
-    def _assign(self, target: ast.expr, value: Any) -> None:
+    def _assert(self, node: ast.Assert) -> None:
+        holds, text = self.condition(node.test), ast.unparse(node.test)
+        if holds is False and "if" not in self.trace.open:
+            raise Error(f"assertion failed: {ast.unparse(node.msg or node.test)}")
+        if holds is True:
+            return
+        if set(self.trace.open) - {"if"}:
+            raise Error(
+                f"`assert {text}` would be checked while the kernel runs, which a device cannot "
+                "do; assert on sizes and scalar parameters before the grid, or use `if`"
+            )
+        if isinstance(node.msg, ast.Constant):
+            text += f" ({node.msg.value})"
+        self.emit.insert(cf.AssertOp(self.emit.held(holds, kind_of(holds)), text))
+
+    def branch(self, condition: Condition, yes: Action, no: Action) -> None:
+        if isinstance(condition, bool):
+            (yes if condition else no)()
+            return
+        branch, scope, facts = Branch(self.emit, condition), self.scope, self.trace.facts
+        before = scope.names
+
+        def trace_arm(action: Action) -> dict[str, Any]:
+            scope.names = dict(before)
+            action()
+            if scope.names[RETURNS] is True:
+                return {**before, **{name: scope.names[name] for name in (*FLAGS, RESULT)}}
+            return scope.names
+
+        ends = [self.in_arm(branch, True, lambda: trace_arm(yes))]
+        ends.append(self.in_arm(branch, False, lambda: trace_arm(no)))
+        taken = [facts.about(condition, holds) for holds in (True, False)]
+        met = {}
+        for name in {**ends[0], **ends[1]}:
+            pair = [end.get(name, _UNSET) for end in ends]
+            if pair[0] is pair[1]:
+                met[name] = functools.partial(pair.__getitem__, 0)
+                continue
+            for side, end in enumerate(ends):
+                with facts.assuming(taken[side]):
+                    pair[side] = facts.resolve(pair[side])
+                if end[RETURNS] is True and isinstance(pair[side], Unusable | Guarded):
+                    pair[side] = pair[side] if name == RESULT else UNREAD
+            met[name] = _meet(branch, pair, taken, may_guard=name != RESULT)
+        branch.finish()
+        scope.names = {name: value() for name, value in met.items()}
+        for name, value in scope.names.items():
+            give_name(value, name)
+
+    def assign(self, target: ast.expr, value: Any) -> None:
         with self.at(target):
             if isinstance(target, ast.Name):
                 give_name(value, target.id)
-                self.names[target.id] = value
-            elif not isinstance(target, ast.Tuple | ast.List):
-                raise Error("only names can be assigned; write to an array with tp.store")
-            elif not isinstance(value, tuple | list) or len(value) != len(target.elts):
-                raise Error(f"{describe(value)} cannot be unpacked into {len(target.elts)} names")
+                self.scope.names[target.id] = value
+            elif isinstance(target, ast.Subscript):
+                self._set_item(
+                    target, self.evaluate(target.value), self.evaluate(target.slice), value
+                )
+            elif isinstance(target, ast.Tuple | ast.List):
+                self._unpack(target.elts, value)
             else:
-                for element, item in zip(target.elts, value):
-                    self._assign(element, item)
+                raise Error("only names and elements can be assigned; use a name")
+
+    def _unpack(self, targets: Sequence[ast.expr], value: Any) -> None:
+        is_iterable = is_tile(value) or hasattr(value, "__iter__")
+        items = in_python(library.items_of, self.emit, value) if is_iterable else []
+        spare = len(items) - len(targets)
+        for at, target in enumerate(targets):
+            if isinstance(target, ast.Starred) and is_iterable and spare >= -1:
+                items[at : at + spare + 1] = [items[at : at + spare + 1]]
+        if len(items) != len(targets):
+            raise Error(f"{describe(value)} cannot be unpacked into {len(targets)} names")
+        for target, item in zip(targets, items):
+            self.assign(target.value if isinstance(target, ast.Starred) else target, item)
+
+    def _set_item(self, target: ast.Subscript, owner: Any, index: Any, value: Any) -> None:
+        if is_array(owner):
+            arrays.write_element(self.emit, owner, index, value)
+        elif is_in_ir(owner):
+            raise Error(
+                f"{describe(owner)} cannot be changed in place; make a new one with tp.where"
+            )
+        elif is_run_time(index):
+            raise Error(f"{describe(owner)} cannot be indexed at run time; use a constant index")
+        else:
+            in_python(self._own_list(target.value).__setitem__, index, value)
+
+    def _own_list(self, node: ast.expr) -> list[Any]:
+        """A new copy of the list that `node` names, which the name now stands for."""
+        names = self.scope.names
+        if not isinstance(node, ast.Name) or not isinstance(names.get(node.id), list):
+            raise Error(
+                "besides arrays, a function can change only a list in one of its own names; "
+                "build a new value"
+            )
+        self.scope.check_unshared(node.id, self.trace)
+        copy = names[node.id] = list(names[node.id])
+        return copy
+
+    def _call_for_effect(self, node: ast.Call) -> None:
+        match node:
+            case ast.Call(ast.Attribute(owner, "append"), [item], []) if isinstance(
+                self.evaluate(owner), list
+            ):
+                value = self.evaluate(item)
+                self._own_list(owner).append(value)
+            case _:
+                self.call(node, for_effect=True)
 
     def _update(self, node: ast.AugAssign) -> None:
-        if not isinstance(node.target, ast.Name):
-            self._assign(node.target, None)
-        old = self.evaluate(node.target)
+        target = node.target
+        if isinstance(target, ast.Subscript):
+            owner, index = self.evaluate(target.value), self.evaluate(target.slice)
+            with self.at(target):
+                old = self.subscript(owner, index)
+        else:
+            old = self.evaluate(target)
         new = self.binary(node.op, old, self.evaluate(node.value))
         if is_tile(old):
-            new = self.operations.convert(new, tile.element_of(old))
-        self._assign(node.target, new)
+            if SORTS.index(kind_of(new).sort) > SORTS.index(kind_of(old).sort):
+                raise Error(
+                    f"this would put {describe(new)} into {describe(old)}; write x = x + y, "
+                    "or convert with .astype"
+                )
+            new = tiles.astype(self.emit, new, kind_of(old).dtype)
+        if isinstance(target, ast.Subscript):
+            self._set_item(target, owner, index, new)
+        else:
+            self.assign(target, new)
 
-    def _header(self, node: ast.expr, *allowed: Any) -> tuple[Any, list[Any], dict[str, Any]]:
-        with self.at(node):
-            if isinstance(node, ast.Call):
-                function = self.evaluate(node.func)
-                if any(function is candidate for candidate in allowed):
-                    return function, *self.arguments(node)
-            names = [f"{'' if f is range else 'tp.'}{f.__name__}(...)" for f in allowed]
-            raise Error(f"this must be a call to {' or '.join(names)}")
 
-    def _for(self, node: ast.For) -> None:
-        if node.orelse:
-            raise Error("`for ... else` is not supported in a kernel; dedent the else's body")
-        function, args, kwargs = self._header(node.iter, range, language.pipeline, language.grid)
-        with self.at(node.iter):
-            if function is language.grid:
-                self._grid(node, bind(function, args, kwargs)["extents"])
-                return
-            depth = bind(language.pipeline, args, kwargs)["depth"]
-            if not 1 <= len(args) <= 3 or (function is range and kwargs):
-                raise Error("a loop takes (stop), (start, stop) or (start, stop, step)")
-            if depth is not None:
-                depth = _small(values.constant_integer(depth, "depth"), "depth")
-            bounds = [self.operations.index(bound, "a loop's bound") for bound in args]
-            start, stop, step = ([0] * (len(bounds) == 1) + bounds + [1])[:3]
-            loop = self._loop(node, function.__name__, start, stop, step)
-            if function is language.pipeline:
-                loop.attributes[pipe.PIPELINE] = UnitAttr()
-            if depth is not None:
-                loop.attributes[pipe.NUM_STAGES] = IntegerAttr(depth, i64)
-
-    def _loop(self, node: ast.For, kind: str, start: Index, stop: Index, step: Index) -> scf.ForOp:
-        builder = self.builder
-        if constant_of(step) == 0:
-            raise Error("a loop's step cannot be zero")
-        # scf.for only counts upwards, so any other loop counts its trips.
-        counts_up = (constant_of(step) or 0) > 0
-        trips = None if counts_up else builder.ceil_divide(builder.subtract(stop, start), step)
-        limits = (start, stop, step) if trips is None else (0, trips, 1)
-        lower, upper, stride = map(builder.value, limits)
-
-        targets = list(_assigned([node.target]))
-        assigned = [name for name in _assigned(node.body) if name not in targets]
-        carried = [name for name in assigned if _can_carry(self.names.get(name))]
-        initial = [self.operations.materialize(self.names[name]) for name in carried]
-        body = Block(arg_types=[INDEX, *(value.type for value in initial)])
-        self._forget(
-            [name for name in assigned if name in self.names],
-            "changes in this loop, and only numbers and tiles can; use a new name",
+def _meet(branch: Branch, pair: list[Any], taken: Sequence[Any], *, may_guard: bool) -> Any:
+    """A name that only one arm sets can be used wherever that arm's condition is known to hold."""
+    needs: frozenset[Any] = frozenset()
+    unset = [isinstance(value, Unusable | Guarded) for value in pair]
+    if may_guard and any(unset):
+        side = min(
+            (0, 1), key=lambda n: (pair[n] is UNREAD, isinstance(pair[n], Unusable), unset[n])
         )
-        self._bind_all(carried, body.args[1:])
-        with builder.at(body):
-            counter: Index = body.args[0]
-            if trips is not None:
-                counter = builder.add(start, builder.multiply(counter, step))
-            self._assign(node.target, counter)
-            self._run_inside(kind, node.body)
-            builder.insert(scf.YieldOp(*map(self._next_value, carried, initial)))
-        loop = builder.insert(scf.ForOp(lower, upper, stride, initial, body))
-        self._forget(
-            [*targets, *assigned],
-            "is set only inside a loop, which may not run; give it a number or a tile before the "
-            "loop, under a name other than the counter's",
-        )
-        self._bind_all(carried, loop.results)
-        return loop
-
-    def _next_value(self, name: str, initial: SSAValue) -> SSAValue:
-        value = self.names[name]
+        value = pair[side]
         if isinstance(value, Unusable):
-            raise Error(f"`{name}` {value.reason}")
-        if (
-            not _can_carry(value)
-            or (value := self.operations.materialize(value)).type != initial.type
-        ):
-            raise Error(
-                f"`{name}` enters this loop as {describe(initial)} and becomes {describe(value)}; "
-                "start it with that shape and dtype"
-            )
-        assert isinstance(value, SSAValue)
-        return value
-
-    def _bind_all(self, names: Sequence[str], bound: Sequence[SSAValue]) -> None:
-        for name, value in zip(names, bound):
-            give_name(value, name)
-            self.names[name] = value
-
-    def _forget(self, names: Sequence[str], reason: str) -> None:
-        self.names.update(dict.fromkeys(names, Unusable(reason)))
-
-    def _run_inside(self, kind: str, statements: Sequence[ast.stmt]) -> None:
-        self._open.append(kind)
-        self._run(statements)
-        self._open.pop()
-
-    def _grid(self, node: ast.For, extents: Sequence[Any]) -> None:
-        if self._open:
-            raise Error("tp.grid must be the kernel's outermost loop; use range here")
-        if not 1 <= len(extents) <= 3:
-            raise Error(f"a grid has 1 to 3 dimensions, not {len(extents)}")
-        sizes = [self.builder.value(self.operations.index(n, "a grid's size")) for n in extents]
-        body = Block(arg_types=[INDEX] * len(sizes))
-        assigned = list(_assigned([node.target, *node.body]))
-        self._forget(
-            [name for name in assigned if name in self.names],
-            "is assigned in the grid, whose blocks are independent, so they cannot read its "
-            "earlier value; use a new name",
-        )
-        with self.builder.at(body):
-            self._assign(node.target, body.args if len(sizes) > 1 else body.args[0])
-            self._run_inside("grid", node.body)
-        self.builder.insert(tile.GridOp(sizes, Region(body)))
-        self._forget(assigned, "belongs to one block of the grid; use it inside the grid's loop")
-
-    def _step(self, node: ast.With) -> None:
-        if len(node.items) != 1 or node.items[0].optional_vars is not None:
-            raise Error("write `with tp.step(...):`, with one item and no `as`")
-        header = node.items[0].context_expr
-        function, args, kwargs = self._header(header, language.step)
-        with self.at(header):
-            given = bind(function, args, kwargs)
-            if self._open[-1:] != ["pipeline"]:
-                raise ScheduleError("tp.step belongs directly inside a tp.pipeline loop")
-            if not isinstance(given["name"], str):
-                raise Error(f"a step's name must be a string, not {describe(given['name'])}")
-            numbers: dict[str, Any] = {
-                key: _small(values.constant_integer(given[key], key), key)
-                for key in ("stage", "order")
-                if given[key] is not None
-            }
-            # `trace_kernel` gives the block its results, once their uses are known.
-            contents = Block()
-            with self.builder.at(contents):
-                self._run_inside("step", node.body)
-            self.builder.insert(pipe.BlockOp(Region(contents), label=given["name"], **numbers))
-
-
-def _small(number: int, what: str) -> int:
-    if not 0 <= number < 2**31:
-        raise ScheduleError(f"{what} is {number}; give a small number that is not negative")
-    return number
-
-
-def _can_carry(value: Any) -> bool:
-    return is_tile(value) or (is_scalar(value) and not isinstance(value, bool))
-
-
-def _assigned(nodes: Sequence[ast.AST]) -> Iterator[str]:
-    names = (name for node in nodes for name in ast.walk(node) if isinstance(name, ast.Name))
-    return iter(dict.fromkeys(name.id for name in names if isinstance(name.ctx, ast.Store)))
+            return lambda: value
+        if pair[1 - side] is not UNREAD:
+            needs = frozenset([taken[side]])
+        if isinstance(value, Guarded):
+            value, needs = value.value, needs | value.facts
+        pair = [value if n == side else UNREAD for n in (0, 1)]
+    try:
+        met = branch.meet(*pair)
+    except Error as error:
+        unusable = Unusable(error.message)
+        return lambda: unusable
+    return (lambda: Guarded(met(), needs)) if needs else met

@@ -17,18 +17,21 @@ from xdsl.dialects.builtin import (
     StringAttr,
     f32,
 )
-from xdsl.ir import Attribute, Block, Operation, Region
-from xdsl.rewriter import InsertPoint, Rewriter
-from xdsl.transforms.dead_code_elimination import is_trivially_dead
+from xdsl.ir import Attribute, Block, Region
+from xdsl.rewriter import InsertPoint
 
-from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.builder import INDEX, FoldingBuilder, enclose
-from tilepipe.dialects.locations import location_at, place_of
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import INDEX
+from tilepipe.dialects.locations import location_at
 from tilepipe.errors import Error
+from tilepipe.frontend.emitter import Emitter
+from tilepipe.frontend.grid import ensure_one_grid
+from tilepipe.frontend.loops import Tracer
 from tilepipe.frontend.observations import Observations
-from tilepipe.frontend.operations import Operations
-from tilepipe.frontend.source import FunctionSource
-from tilepipe.frontend.statements import Tracer
+from tilepipe.frontend.pruning import prune
+from tilepipe.frontend.scopes import Scope, Trace
+from tilepipe.frontend.source import FunctionSource, assigned_names
+from tilepipe.frontend.steps import close_steps, lift_steps
 from tilepipe.frontend.values import element_type, give_name
 
 
@@ -60,19 +63,19 @@ def trace_kernel(
     for name, argument in zip(parameters, entry.args):
         give_name(argument, name)
 
-    builder = FoldingBuilder(InsertPoint.at_end(entry), location)
+    emit = Emitter(InsertPoint.at_end(entry), location)
     names = {**dict(zip(parameters, entry.args)), **constants}
+    scope = Scope(source, names, assigned_names(source.definition.body))
     try:
-        Tracer(source, Operations(builder), observations, names).trace()
+        Tracer(Trace(emit, observations), scope).inline(source.definition, scope)
+        prune(function)
+        lift_steps(function)
+        prune(function)
     except RecursionError:
         raise Error("this kernel nests too deeply; split its longest expression", place) from None
-    for step in [op for op in function.walk() if isinstance(op, pipe.BlockOp)]:
-        _close_step(step)
-    for op in list(function.body.walk(reverse=True)):
-        if not op.regions and is_trivially_dead(op):
-            Rewriter.erase_op(op)
-    _ensure_one_grid(entry, builder)
-    builder.insert(func.ReturnOp())
+    close_steps(function)
+    ensure_one_grid(entry, emit)
+    emit.insert(func.ReturnOp())
     module = ModuleOp([function])
     module.location = function.location = location
     return module
@@ -86,39 +89,3 @@ def _ir_type(type_: ParameterType) -> Attribute:
     return MemRefType(
         element_type(type_.dtype), shape, StridedLayoutAttr(strides), StringAttr(tile.GLOBAL)
     )
-
-
-def _is_scalar_code(op: Operation) -> bool:
-    return not op.regions and not any(map(tile.is_tile, (*op.operands, *op.results)))
-
-
-def _close_step(step: pipe.BlockOp) -> None:
-    """Give a step's block its results. Its scalar code moves out, where the pipeliner can
-    compute it again in each stage that needs it."""
-    kept: dict[Operation, None] = {}
-    for op in list(step.body.block.ops):
-        if _is_scalar_code(op) and not any(value.owner in kept for value in op.operands):
-            op.detach()
-            Rewriter.insert_op(op, InsertPoint.before(step))
-        else:
-            kept[op] = None
-    block = enclose(list(kept), InsertPoint.before(step))
-    block.properties, block.location = step.properties, step.location
-    block.terminator.location = step.location
-    Rewriter.erase_op(step)
-
-
-def _ensure_one_grid(entry: Block, builder: FoldingBuilder) -> None:
-    ops = list(entry.ops)
-    grid = next((op for op in ops if isinstance(op, tile.GridOp)), None)
-    if grid is None:
-        for op in ops:
-            op.detach()
-        builder.insert(tile.GridOp([builder.value(1)], Region(Block(ops, arg_types=[INDEX]))))
-        return
-    for op in ops:
-        if op is not grid and not _is_scalar_code(op):
-            raise Error(
-                "a kernel has one tp.grid, and only scalar code outside it; move this into it",
-                place_of(op),
-            )

@@ -1,17 +1,94 @@
-"""What a name in a kernel can stand for: an IR value, or any Python object known when compiling."""
+"""What a name in a kernel can stand for: an IR value, or any Python object known when compiling.
+
+A run-time scalar is held as an index, an f32 or an i1. On its own that is a Python number, and in
+a `Typed` it is a NumPy scalar.
+"""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from xdsl.dialects.builtin import IndexType, MemRefType
+import numpy as np
+from xdsl.dialects.builtin import MemRefType
 from xdsl.ir import Attribute, SSAValue
 
 from tilepipe import dtypes
 from tilepipe.dialects import tile
 from tilepipe.errors import Error
+
+MAX_RANK = 4
+
+BOOL, INT, FLOAT = "bool", "int32", "float32"
+"""The dtypes in which all arithmetic is done, from the lowest sort to the highest."""
+SORTS = (BOOL, INT, FLOAT)
+
+
+class RunTime:
+    """Something other than an IR value that compile-time Python cannot work on."""
+
+
+@dataclass(frozen=True, eq=False)
+class Typed(RunTime):
+    """A run-time scalar with a dtype of its own, such as an element of an array."""
+
+    value: SSAValue
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """Stands for a name whose value cannot be had here."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The type of a number or a tile. A weak one is Python's, and yields to a dtype of its sort."""
+
+    dtype: str
+    shape: tuple[int, ...] = ()
+    is_weak: bool = False
+
+    @property
+    def sort(self) -> str:
+        return sort_of(self.dtype)
+
+
+def sort_of(dtype: str) -> str:
+    return BOOL if dtype == BOOL else FLOAT if "float" in dtype else INT
+
+
+def kind_of(value: Any) -> Kind:
+    if isinstance(value, Typed):
+        return Kind(value.dtype)
+    if isinstance(value, SSAValue):
+        return Kind(tile.dtype_of(value), tile.shape_of(value), is_weak=not tile.is_tile(value))
+    if isinstance(value, np.generic):
+        name = value.dtype.name
+        return Kind(name if name in dtypes.SIZES else sort_of(name))
+    sort = BOOL if isinstance(value, bool) else INT if isinstance(value, Integral) else FLOAT
+    return Kind(sort, is_weak=True)
+
+
+def common_kind(*kinds: Kind) -> Kind:
+    """NumPy's promotion and broadcasting. What NumPy widens to a type we lack takes 32 bits."""
+    try:
+        shape = np.broadcast_shapes(*(kind.shape for kind in kinds))
+    except ValueError:
+        shapes = " and ".join(str(kind.shape) for kind in kinds if kind.shape)
+        raise Error(
+            f"tiles of shapes {shapes} do not broadcast; add an axis, as in x[:, None]"
+        ) from None
+    sort = max((kind.sort for kind in kinds), key=SORTS.index)
+    strong = {kind.dtype for kind in kinds if not kind.is_weak}
+    own = {dtype for dtype in strong if sort_of(dtype) == sort}
+    dtype = own.pop() if len(own) == 1 and INT not in strong else sort
+    return Kind(dtype, shape, is_weak=not strong)
 
 
 def is_array(value: object) -> bool:
@@ -22,51 +99,86 @@ def is_tile(value: object) -> bool:
     return isinstance(value, SSAValue) and tile.is_tile(value)
 
 
-def is_integer(value: object) -> bool:
-    return isinstance(value.type, IndexType) if isinstance(value, SSAValue) else _is_integral(value)
-
-
-def _is_integral(value: object) -> bool:
-    return isinstance(value, Integral)
+def is_number(value: object) -> bool:
+    """Whether `value` is a compile-time number."""
+    if isinstance(value, np.generic):
+        return value.dtype.kind in "biuf" or value.dtype.name in dtypes.SIZES
+    return isinstance(value, Real)
 
 
 def is_scalar(value: object) -> bool:
     if isinstance(value, SSAValue):
         return not is_array(value) and not is_tile(value)
-    return isinstance(value, Real)
+    return isinstance(value, Typed) or is_number(value)
+
+
+def is_numeric(value: object) -> bool:
+    return is_scalar(value) or is_tile(value)
+
+
+def is_integer(value: object) -> bool:
+    return is_scalar(value) and kind_of(value).sort != FLOAT
+
+
+def is_in_ir(value: object) -> bool:
+    return isinstance(value, SSAValue | Typed)
 
 
 def is_run_time(value: object) -> bool:
     """Whether `value` is, or holds, something that is not known when compiling."""
     if isinstance(value, tuple | list):
         return any(map(is_run_time, value))
-    return isinstance(value, SSAValue)
+    if isinstance(value, dict):
+        return is_run_time(list(value.items()))
+    if isinstance(value, slice):
+        return is_run_time((value.start, value.stop, value.step))
+    return isinstance(value, SSAValue | RunTime)
 
 
-def dtype_name(value: SSAValue) -> str:
-    return tile.dtype_of(value)
+def like(sequence: Sequence[Any], items: Sequence[Any]) -> Any:
+    """A list, a tuple or a named tuple, as `sequence` is."""
+    return getattr(sequence, "_make", type(sequence))(items)
 
 
 def describe(value: object) -> str:
-    if not isinstance(value, SSAValue):
-        if isinstance(value, tuple | list):
-            return f"a {type(value).__name__} of {len(value)}"
-        return repr(value) if isinstance(value, Real | str | None) else f"a {type(value).__name__}"
     if is_array(value):
         return "a whole array"
-    if is_tile(value):
-        return f"a {'x'.join(map(str, tile.shape_of(value)))} {dtype_name(value)} tile"
-    return "a run-time integer" if is_integer(value) else "a run-time float"
+    if isinstance(value, Typed):
+        return f"a run-time {value.dtype}"
+    if isinstance(value, SSAValue):
+        kind = kind_of(value)
+        if kind.shape:
+            return f"a {'x'.join(map(str, kind.shape))} {kind.dtype} tile"
+        return "a run-time " + {BOOL: "bool", INT: "integer", FLOAT: "float"}[kind.dtype]
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if is_number(value) or isinstance(value, str | None):
+        return repr(value)
+    return "a function" if callable(value) else f"a {type(value).__name__.lower()}"
+
+
+def check_numeric(what: str, *operands: object) -> None:
+    for operand in operands:
+        if not is_numeric(operand):
+            way_out = "; read a tile of it with tp.load" if is_array(operand) else ""
+            raise Error(f"{what} takes numbers and tiles, not {describe(operand)}{way_out}")
+
+
+def dtype_name(dtype: object) -> str:
+    if isinstance(dtype, type) and dtype in (int, float):
+        return INT if dtype is int else FLOAT
+    if is_run_time(dtype) or (name := dtypes.name_of(dtype)) not in tile.ELEMENTS:
+        shown = describe(dtype) if is_run_time(dtype) else name
+        raise Error(f"{shown} is not a supported dtype; use {', '.join(tile.ELEMENTS)}")
+    return name
 
 
 def element_type(dtype: object) -> Attribute:
-    if (name := dtypes.name_of(dtype)) not in tile.ELEMENTS:
-        raise Error(f"{name} is not a supported dtype; use {', '.join(tile.ELEMENTS)}")
-    return tile.ELEMENTS[name]
+    return tile.ELEMENTS[dtype_name(dtype)]
 
 
 def constant_integer(value: Any, what: str) -> int:
-    if not _is_integral(value) or isinstance(value, bool):
+    if not isinstance(value, Integral) or isinstance(value, bool):
         way_out = (
             "; use a keyword-only parameter that no loop assigns" if is_run_time(value) else ""
         )
@@ -80,12 +192,16 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 
 def tile_shape(value: Any) -> tuple[int, ...]:
     shape = tuple(constant_integer(size, "a tile's size") for size in as_tuple(value))
-    if len(shape) not in (1, 2) or min(shape) < 1:
-        raise Error(f"a tile has one or two positive sizes, not {shape}")
+    if not 1 <= len(shape) <= MAX_RANK or min(shape) < 1:
+        raise Error(f"a tile has 1 to {MAX_RANK} positive sizes, not {shape}")
+    if max(shape) > dtypes.INDEX_LIMIT:
+        raise Error(f"a tile's size cannot be {max(shape):,}; use a smaller tile")
     return shape
 
 
 def give_name(value: object, name: str) -> None:
     """Carry the user's name into the IR, as far as the IR can spell it."""
-    if isinstance(value, SSAValue) and value.name_hint is None:
+    if isinstance(value, Typed):
+        value = value.value
+    if isinstance(value, SSAValue) and value.name_hint is None and name.isidentifier():
         value.name_hint = name if SSAValue.is_valid_name(name) else f"_{name}"

@@ -15,7 +15,7 @@ from tilepipe.sim.ir.machine import MEANINGS, Machine, bit_width, means, numpy_t
 from tilepipe.sim.ir.memory import UndefinedError
 
 
-def wrap(value: int, bits: int) -> int:
+def wrap(value: Any, bits: int) -> Any:
     half = 1 << (bits - 1)
     return (value + half) % (2 * half) - half
 
@@ -29,7 +29,14 @@ def convert(value: Any, type_: Attribute) -> Any:
         return dtype(value)
     if not isinstance(value, int) and not np.isfinite(value):
         raise UndefinedError(f"{value} has no integer value")
+    if issubclass(dtype, np.unsignedinteger):
+        return int(value) % (1 << bit_width(type_))
     return wrap(int(value), bit_width(type_))
+
+
+def truth_values(holds: Any) -> Any:
+    """Bools as values of i1."""
+    return -holds.astype(np.int8) if isinstance(holds, np.ndarray) else -int(holds)
 
 
 def _towards_zero(a: int, b: int) -> int:
@@ -51,6 +58,20 @@ _SIGNED: dict[str, Callable[[int, int], int]] = {
     "xori": operator.xor,
     "shli": lambda a, b: a << min(b, 64),
     "shrsi": operator.rshift,
+}
+_WHOLE: dict[str, Callable[[Any, Any], Any]] = {
+    **{name: _SIGNED[name] for name in ("addi", "subi", "muli", "andi", "ori", "xori", "shrsi")},
+    **{name: _SIGNED[name] for name in ("floordivsi", "ceildivsi")},
+    "remsi": np.fmod,
+    "divsi": lambda a, b: (a - np.fmod(a, b)) // b,
+    "minsi": np.minimum,
+    "maxsi": np.maximum,
+    "shli": operator.lshift,
+}
+"""The same on whole arrays of int64, for a second operand that is `_DEFINED`."""
+_DEFINED: dict[str, Callable[[Any, int], Any]] = {
+    **dict.fromkeys(("floordivsi", "ceildivsi", "divsi", "remsi"), lambda b, bits: b != 0),
+    **dict.fromkeys(("shli", "shrsi"), lambda b, bits: (b >= 0) & (b < bits)),
 }
 _UNSIGNED = {
     "divui": "floordivsi",
@@ -95,7 +116,7 @@ def _integer_op(name: str, a: int, b: int, bits: int) -> int:
     if name in _UNSIGNED:
         name, a, b = _UNSIGNED[name], a % (1 << bits), b % (1 << bits)
     try:
-        return wrap(_SIGNED[name](a, b), bits)
+        return int(wrap(_SIGNED[name](a, b), bits))
     except (ZeroDivisionError, ValueError):
         raise UndefinedError(f"the result for {a} and {b} is undefined") from None
 
@@ -103,7 +124,17 @@ def _integer_op(name: str, a: int, b: int, bits: int) -> int:
 @means(*(f"arith.{name}" for name in (*_SIGNED, *_UNSIGNED)))
 def _integer(machine: Machine, op: Any, a: Any, b: Any) -> Any:
     name, bits = op.name.removeprefix("arith."), bit_width(op.result.type)
+    if isinstance(a, np.ndarray) and name in _WHOLE and bits <= 32:
+        is_defined = _DEFINED.get(name)
+        if is_defined is None or is_defined(b, bits).all():
+            exact = _WHOLE[name](a.astype(np.int64), b.astype(np.int64))
+            return wrap(exact, bits).astype(a.dtype)
     return _each(lambda x, y: _integer_op(name, x, y, bits), op, a, b)
+
+
+@means("math.absi")
+def _magnitude(machine: Machine, op: Any, value: Any) -> Any:
+    return np.abs(value) if isinstance(value, np.ndarray) else convert(abs(value), op.result.type)
 
 
 def combine(name: str, a: Any, b: Any, type_: Attribute) -> Any:
@@ -164,7 +195,7 @@ def _select(machine: Machine, op: Any, condition: Any, yes: Any, no: Any) -> Any
 
 
 @means(*(f"arith.{n}" for n in ("index_cast", "extsi", "trunci", "sitofp", "fptosi", "fptoui")))
-@means("arith.extf", "arith.truncf", "tile.cast")
+@means("arith.extf", "arith.truncf")
 def _cast(machine: Machine, op: Any, value: Any) -> Any:
     return convert(value, op.results[0].type)
 

@@ -1,4 +1,4 @@
-"""The meaning of `scf`, `func`, and `affine`'s loops and maps. Schedules are ignored."""
+"""The meaning of `scf`, `func`, asserts, and `affine`'s loops and maps. Schedules are ignored."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from xdsl.ir import Region
 from xdsl.ir.affine import AffineMap
 from xdsl.traits import SymbolTable
 
+from tilepipe.dialects.locations import place_of
 from tilepipe.errors import Error
 from tilepipe.sim.ir.machine import Machine, means
 from tilepipe.sim.ir.memory import UndefinedError
@@ -77,6 +78,12 @@ def _while(machine: Machine, op: Any, *initial: Any) -> list[Any]:
 @means("scf.if")
 def _if(machine: Machine, op: Any, condition: int) -> list[Any]:
     return machine.run(op.true_region if condition else op.false_region)
+
+
+@means("cf.assert")
+def _assert(machine: Machine, op: Any, holds: int) -> None:
+    if not holds:
+        raise Error(f"assertion failed: {op.msg.data}", place_of(op))
 
 
 @means("scf.index_switch")

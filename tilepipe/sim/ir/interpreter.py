@@ -8,17 +8,20 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects import func
-from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, ModuleOp, ShapedType
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, ModuleOp, ShapedType, i1
 from xdsl.ir import SSAValue
 
 from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.dialects.tile import element_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import Error, suggestion
-from tilepipe.sim.ir import arithmetic, buffers, control, linalg, pipes
+from tilepipe.sim.ir import arithmetic, buffers, control, linalg, pipes, tiles
 from tilepipe.sim.ir.machine import Machine, numpy_type
 from tilepipe.sim.ir.memory import Storage, View
+from tilepipe.sim.ir.scalars import ScalarMachine
 
-_DIALECTS = (arithmetic, buffers, control, linalg, pipes)  # Importing them fills the table of ops.
+# Importing them fills the table of ops.
+_DIALECTS = (arithmetic, buffers, control, linalg, pipes, tiles)
 
 
 def functions_of(module: ModuleOp) -> dict[str, func.FuncOp]:
@@ -76,6 +79,8 @@ def _bind(parameter: SSAValue, argument: Any) -> Any:
             raise Error(f"{name} is {type_}; pass a number")
         return arithmetic.convert(argument, type_)
     shape, dtype = type_.get_shape(), np.dtype(numpy_type(type_))
+    if element_of(parameter) == i1 and getattr(argument, "dtype", None) == np.bool_:
+        argument = arithmetic.truth_values(argument)
     if (
         not isinstance(argument, np.ndarray)
         or (argument.dtype, argument.ndim) != (dtype, len(shape))
@@ -88,12 +93,12 @@ def _bind(parameter: SSAValue, argument: Any) -> Any:
 
 
 def check_indices(module: ModuleOp, arguments: Sequence[Any]) -> None:
-    """Run only a kernel's integer code, which must not overflow or divide by zero."""
+    """Run only a kernel's scalar code, which must pass its asserts, index inside its arrays, and
+    neither overflow nor divide by zero. The arrays are left as they are."""
     (function,) = functions_of(module).values()
     values = [
-        View.whole(Storage("", np.empty(0), is_initialised=True), x.shape)
-        if isinstance(x, np.ndarray)
-        else x
-        for x in arguments
+        x if isinstance(x, np.ndarray) else _bind(parameter, x)
+        for parameter, x in zip(function.args, arguments)
     ]
-    Machine(module, None, indices_only=True).run(function.body, values)
+    with np.errstate(all="ignore"):
+        ScalarMachine(module).run(function.body, values)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import IndexType, IntegerType, ModuleOp
+from xdsl.dialects.builtin import IndexType, IntegerType, ModuleOp, Signedness
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.traits import IsTerminator
 
@@ -19,8 +20,6 @@ from tilepipe.sim.ir.memory import Job, Memory, View
 
 Meaning = Callable[..., Any]
 """Takes the machine, the op and its operands; gives its result, or a list of all of them."""
-
-_INDEX = IndexType()
 
 MEANINGS: dict[str, Meaning] = {}
 
@@ -33,11 +32,16 @@ def means(*names: str) -> Callable[[Meaning], Meaning]:
     return register
 
 
+@functools.lru_cache(maxsize=1024)
 def numpy_type(type_: Attribute) -> Any:
     """Of a scalar, or of a shaped type's elements. A true i1 is held as -1, its signed value."""
     type_ = getattr(type_, "element_type", type_)
     if isinstance(type_, IntegerType | IndexType):
-        return np.dtype(f"int{next((n for n in (8, 16, 32) if bit_width(type_) <= n), 64)}").type
+        bits = next((n for n in (8, 16, 32) if bit_width(type_) <= n), 64)
+        is_unsigned = (
+            isinstance(type_, IntegerType) and type_.signedness.data is Signedness.UNSIGNED
+        )
+        return np.dtype(f"{'u' * is_unsigned}int{bits}").type
     if type_.name == "f64":
         return np.float64
     if type_.name not in dtypes.NAMES_IN_IR:
@@ -63,11 +67,7 @@ class Barrier:
 
 
 class Machine:
-    def __init__(
-        self, module: ModuleOp, max_steps: int | None, *, indices_only: bool = False
-    ) -> None:
-        self._indices_only = indices_only
-        """Skip a kernel's tiles, and hold its indices to the 32 bits that a GPU gives them."""
+    def __init__(self, module: ModuleOp, max_steps: int | None) -> None:
         self.module = module
         self.memory = Memory(module)
         self.values: dict[SSAValue, Any] = {}
@@ -94,7 +94,7 @@ class Machine:
                 return operands
             self.memory.op = op
             try:
-                results = self._execute(op, operands)
+                results = self.execute(op, operands)
             except Error as error:
                 if error.place is not None or getattr(error, "op", None):
                     raise
@@ -103,22 +103,14 @@ class Machine:
                 values.update(zip(op.results, results if isinstance(results, list) else [results]))
         return []
 
-    def _execute(self, op: Operation, operands: list[Any]) -> Any:
+    def execute(self, op: Operation, operands: list[Any]) -> Any:
         if self._steps_left is not None:
             self._steps_left -= 1
             if self._steps_left < 0:
                 raise Error("this runs too long for the checker; give it smaller sizes")
         if (meaning := MEANINGS.get(op.name)) is None:
             raise Error("the checker does not know what this op does; lower it first")
-        if not self._indices_only or op.regions:
-            return meaning(self, op, *operands)
-        if op.result_types != (_INDEX,):
-            return [None] * len(op.results)
-        if abs(result := meaning(self, op, *operands)) > dtypes.INDEX_LIMIT:
-            raise Error(
-                f"this gives {result:,}, and a kernel's integers go up to {dtypes.INDEX_LIMIT:,}"
-            )
-        return result
+        return meaning(self, op, *operands)
 
     def check_idle(self) -> None:
         queued = [job for q in self.queues.values() for jobs in (q.open, *q.groups) for job in jobs]

@@ -1,11 +1,9 @@
-"""The meaning of `pipe` and `tile`."""
+"""The meaning of `pipe`."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from tilepipe.errors import RaceError
 from tilepipe.sim.ir.machine import Machine, means
@@ -77,60 +75,3 @@ def _await(machine: Machine, op: Any, cell: View, parity: int) -> None:
 @means("pipe.sync")
 def _sync(machine: Machine, op: Any) -> None:
     """A block is one thread of control here."""
-
-
-@means("tile.load")
-def _load(machine: Machine, op: Any, array: View, *corner: int) -> Any:
-    cells, inside = array.window(corner, op.window)
-    tile = np.full(
-        op.window, 0 if op.fill is None else op.fill.value.data, array.storage.data.dtype
-    )
-    tile[inside] = machine.memory.read(array, cells[inside])
-    return tile
-
-
-@means("tile.store")
-def _store(machine: Machine, op: Any, array: View, *operands: Any) -> None:
-    *corner, tile = operands
-    cells, inside = array.window(corner, op.window)
-    machine.memory.write(array, cells[inside], tile[inside])
-
-
-@means("tile.copy")
-def _copy(machine: Machine, op: Any, array: View, *operands: Any) -> None:
-    buffer = machine.values[op.buffer]
-    if op.condition is not None and not machine.values[op.condition]:
-        machine.memory.spoil(buffer)
-        return
-    tile = _load(machine, op, array, *operands[: len(op.offsets)])
-    _write(machine, op, tile if op.transposed is None else tile.T, buffer)
-
-
-@means("tile.read")
-def _read(machine: Machine, op: Any, source: Any) -> Any:
-    return machine.memory.read(source, source.cells()) if isinstance(source, View) else source
-
-
-@means("tile.write")
-def _write(machine: Machine, op: Any, tile: Any, buffer: View) -> None:
-    machine.memory.write(buffer, buffer.cells(), tile)
-
-
-@means("tile.dot")
-def _dot(machine: Machine, op: Any, lhs: Any, rhs: Any, addend: Any) -> Any:
-    a, b = (_read(machine, op, factor).astype(np.float32) for factor in (lhs, rhs))
-    return addend + a @ b
-
-
-@means("tile.accumulate")
-def _accumulate(machine: Machine, op: Any, lhs: Any, rhs: Any, total: View) -> None:
-    cells = total.cells()
-    result = _dot(machine, op, lhs, rhs, machine.memory.read(total, cells, in_order=True))
-    machine.memory.write(total, cells, result, in_order=True)
-
-
-@means("tile.transpose")
-def _transpose(machine: Machine, op: Any, source: Any) -> Any:
-    if isinstance(source, View):
-        return replace(source, shape=source.shape[::-1], strides=source.strides[::-1])
-    return source.T

@@ -1,0 +1,161 @@
+"""Operators and elementwise functions. Types follow NumPy's rules, or Python's for its numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilepipe.errors import Error
+from tilepipe.frontend import formulas
+from tilepipe.frontend.emitter import PREDICATES, Emitter, Operand
+from tilepipe.frontend.values import (
+    BOOL,
+    FLOAT,
+    INT,
+    Kind,
+    check_numeric,
+    common_kind,
+    describe,
+    is_array,
+    is_in_ir,
+    is_tile,
+    kind_of,
+)
+
+_BITWISE = ("&", "|", "^")
+_ON_BOOLS = {"+": "|", "*": "&", "maximum": "|", "minimum": "&", **{s: s for s in _BITWISE}}
+
+MATH: dict[str, Callable[[Any], Any]] = {
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "tanh": np.tanh,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
+"""What each function gives for a compile-time number."""
+
+
+def binary(emit: Emitter, symbol: str, a: Any, b: Any) -> Any:
+    """`symbol` is an operator other than `@`, or "maximum", "minimum" or "cdiv"."""
+    check_numeric(f"`{symbol}`", a, b)
+    kind = common_kind(kind_of(a), kind_of(b))
+    if symbol in PREDICATES:
+        # Integers are compared by value, even where one does not fit the other's dtype.
+        dtype = kind.dtype if kind.sort == FLOAT else INT
+        holds = emit.compare(symbol, emit.operand(a, dtype), emit.operand(b, dtype))
+        return emit.convert(holds, replace(kind, dtype=BOOL))
+    is_inverse = symbol == "**" and kind.is_weak and not is_in_ir(b) and b < 0
+    if kind.sort != FLOAT and (symbol == "/" or is_inverse):
+        kind = replace(kind, dtype=FLOAT)
+    elif kind.dtype == BOOL:
+        if kind.is_weak and symbol not in (*_BITWISE, "maximum", "minimum"):
+            kind = replace(kind, dtype=INT)
+        elif symbol == "-":
+            raise Error("`-` is not defined on bools; use ^, or .astype(tp.int32) first")
+        elif symbol in _ON_BOOLS:
+            symbol = _ON_BOOLS[symbol]
+        else:
+            kind = replace(kind, dtype="int8")
+    elif kind.sort == FLOAT and symbol in (*_BITWISE, "<<", ">>"):
+        raise Error(
+            f"`{symbol}` takes integers and bools, not {describe(a)} and {describe(b)}; "
+            "put comparisons in brackets, or convert with .astype"
+        )
+    x, y = emit.operand(a, kind.dtype), emit.operand(b, kind.dtype)
+    return emit.convert(_compute(emit, symbol, x, y, kind), kind)
+
+
+def _compute(emit: Emitter, symbol: str, a: Operand, b: Operand, kind: Kind) -> Operand:
+    if symbol in ("//", "%", "cdiv"):
+        if kind.sort == INT:
+            return formulas.integer_division(emit, symbol, a, b)
+        if symbol == "cdiv":
+            raise Error("tp.cdiv takes integers; convert with int(), or use math.ceil(a / b)")
+        return formulas.float_division(emit, symbol, a, b)
+    if symbol in ("<<", ">>"):
+        return formulas.shift(emit, symbol, a, b)
+    return formulas.power(emit, a, b) if symbol == "**" else emit.apply(symbol, a, b)
+
+
+def unary(emit: Emitter, symbol: str, value: Any) -> Any:
+    """`symbol` is `+`, `-`, `~` or "abs"."""
+    check_numeric(f"`{symbol}`", value)
+    if not is_in_ir(value):
+        return abs(value)
+    kind = kind_of(value)
+    if kind.dtype == BOOL and kind.is_weak:
+        kind = replace(kind, dtype=INT)
+    if (kind.sort, symbol) == (FLOAT, "~"):
+        raise Error(f"`~` takes integers and bools, not {describe(value)}; use brackets, or -x")
+    if (kind.sort, symbol) == (BOOL, "-"):
+        raise Error("`-` is not defined on bools; use ~, or .astype(tp.int32) first")
+    if symbol == "+" or (symbol == "abs" and kind.dtype in (BOOL, "uint8")):
+        return emit.convert(value, kind)
+    x = emit.operand(value, kind.dtype)
+    if symbol == "~":
+        result = emit.negation(x) if kind.dtype == BOOL else emit.apply("^", x, -1)
+    else:
+        result = emit.apply("abs", x) if symbol == "abs" else emit.apply("*", x, -1)
+    return emit.convert(result, kind)
+
+
+def extremum(emit: Emitter, name: str, a: Any, b: Any) -> Any:
+    """`tp.maximum` or `tp.minimum`."""
+    check_numeric(f"tp.{name}", a, b)
+    if is_in_ir(a) or is_in_ir(b):
+        return binary(emit, name, a, b)
+    return _as_given(getattr(np, name)(a, b), a, b)
+
+
+def function(emit: Emitter, name: str, value: Any) -> Any:
+    """One of `MATH`."""
+    check_numeric(f"tp.{name}", value)
+    kind = kind_of(value)
+    if not is_in_ir(value):
+        with np.errstate(all="ignore"):
+            return _as_given(MATH[name](float(value) if kind.is_weak else value), value)
+    if kind.sort != FLOAT:
+        kind = replace(kind, dtype=FLOAT if kind.is_weak or kind.dtype == INT else "float16")
+    x = emit.operand(value, kind.dtype)
+    if name != "sigmoid":
+        return emit.convert(emit.apply(name, x), kind)
+    falling = emit.apply("exp", emit.apply("*", x, -1.0))
+    return emit.convert(emit.apply("/", 1.0, emit.apply("+", falling, 1.0)), kind)
+
+
+def where(emit: Emitter, condition: Any, a: Any, b: Any) -> Any:
+    check_numeric("tp.where", condition, a, b)
+    if not any(map(is_in_ir, (condition, a, b))):
+        return _as_given(np.where(condition, a, b)[()], a, b)
+    kind = common_kind(kind_of(a), kind_of(b))
+    if shape := common_kind(kind, kind_of(condition)).shape:
+        kind = Kind(kind.dtype, shape)
+    choices = (emit.operand(choice, kind.dtype) for choice in (a, b))
+    return emit.convert(emit.select(truths(emit, condition), *choices), kind)
+
+
+def truths(emit: Emitter, value: Any) -> Operand:
+    """Whether a scalar, or each element of a tile, is other than zero."""
+    kind = kind_of(value)
+    held = emit.operand(value, kind.sort) if is_in_ir(value) else bool(value)
+    return held if kind.sort == BOOL or not is_in_ir(value) else emit.compare("!=", held, 0)
+
+
+def truth(emit: Emitter, value: Any) -> Operand:
+    """Python's `bool`, of a run-time value."""
+    if is_tile(value) or is_array(value):
+        raise Error(
+            f"a condition is one value, and this is {describe(value)}; use tp.where, combine "
+            "tiles with & | ~, or reduce with .any() or .all()"
+        )
+    return truths(emit, value)
+
+
+def _as_given(result: Any, *numbers: Any) -> Any:
+    """A function of Python's numbers gives one."""
+    return result.item() if all(kind_of(number).is_weak for number in numbers) else result

@@ -1,0 +1,242 @@
+"""Makes elementwise ops, and moves values into and out of the three types that they work on."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import numpy as np
+from xdsl.dialects import arith
+from xdsl.dialects import math as math_ops
+from xdsl.dialects.builtin import AnyFloat, FloatAttr, LocationAttr, bf16, f32, i1, i32
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.rewriter import InsertPoint
+
+from tilepipe import dtypes
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, constant_of
+from tilepipe.errors import Error
+from tilepipe.frontend.values import (
+    BOOL,
+    FLOAT,
+    INT,
+    SORTS,
+    Kind,
+    Typed,
+    describe,
+    is_in_ir,
+    is_integer,
+    is_tile,
+    kind_of,
+    sort_of,
+)
+
+Operand = Any
+"""A bool, an int or a float; or a scalar or a tile of i1, of index or i32, or of f32."""
+
+_FLOAT_OPS: dict[str, Callable[..., Operation]] = {
+    "+": arith.AddfOp,
+    "-": arith.SubfOp,
+    "*": arith.MulfOp,
+    "/": arith.DivfOp,
+    "maximum": arith.MaximumfOp,
+    "minimum": arith.MinimumfOp,
+    "abs": math_ops.AbsFOp,
+    "exp": math_ops.ExpOp,
+    "exp2": math_ops.Exp2Op,
+    "log": math_ops.LogOp,
+    "sqrt": math_ops.SqrtOp,
+    "rsqrt": math_ops.RsqrtOp,
+    "tanh": math_ops.TanhOp,
+    "floor": math_ops.FloorOp,
+}
+_INTEGER_OPS: dict[str, Callable[..., Operation]] = {
+    "+": arith.AddiOp,
+    "-": arith.SubiOp,
+    "*": arith.MuliOp,
+    "//": arith.FloorDivSIOp,
+    "cdiv": arith.CeilDivSIOp,
+    "maximum": arith.MaxSIOp,
+    "minimum": arith.MinSIOp,
+    "&": arith.AndIOp,
+    "|": arith.OrIOp,
+    "^": arith.XOrIOp,
+    "<<": arith.ShLIOp,
+    ">>": arith.ShRSIOp,
+    "abs": math_ops.AbsIOp,
+}
+_FOLDED: dict[str, Callable[[FoldingBuilder, Index, Index], Index]] = {
+    "+": FoldingBuilder.add,
+    "-": FoldingBuilder.subtract,
+    "*": FoldingBuilder.multiply,
+    "//": FoldingBuilder.floor_divide,
+    "cdiv": FoldingBuilder.ceil_divide,
+    "maximum": FoldingBuilder.maximum,
+    "minimum": FoldingBuilder.minimum,
+}
+PREDICATES = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+
+_SCALARS: dict[str, Attribute] = {BOOL: i1, INT: INDEX, FLOAT: f32}
+
+
+class Emitter(FoldingBuilder):
+    def __init__(self, point: InsertPoint, location: LocationAttr) -> None:
+        super().__init__(point, location)
+        self.not_negative: set[SSAValue] = set()
+        """The indices that are known to be 0 or more."""
+
+    def constant(self, number: Any, dtype: str, *, for_tile: bool = False) -> SSAValue:
+        """A scalar in the type that a tile of `dtype` has, or else in which one is held."""
+        if sort_of(dtype) == FLOAT:
+            return self.result(arith.ConstantOp(float_attribute(number, dtype)))
+        if dtype == BOOL:
+            return self.result(arith.ConstantOp.from_int_and_width(int(number), i1))
+        if not for_tile:
+            return self.value(rounded(number, INT))
+        return self.cast(self.value(rounded(number, INT), i32), tile.ELEMENTS[dtype])
+
+    def cast(self, value: SSAValue, element: Attribute) -> SSAValue:
+        source = tile.element_of(value)
+        if source == element:
+            return value
+        if isinstance(widening := value.owner, tile.CastOp) and widening.source.type == element:
+            dtype = tile.dtype_of(widening.source)
+            if source == _SCALARS[sort_of(dtype)]:
+                return widening.source
+        pair = {source, element}
+        if f32 not in pair and (bf16 in pair or not pair & {INDEX, i32, i1}):
+            is_float = any(isinstance(type_, AnyFloat) for type_ in pair)
+            value = self.cast(value, f32 if is_float else i32)
+        return self.result(tile.CastOp(value, element))
+
+    def operand(self, value: Any, dtype: str) -> Operand:
+        """A number or a tile as a value of `dtype`, in the type that arithmetic is done in."""
+        if not is_in_ir(value):
+            return rounded(value, dtype)
+        own, sort = kind_of(value).dtype, sort_of(dtype)
+        held = value.value if isinstance(value, Typed) else value
+        is_exact = own in (dtype, BOOL) or (dtypes.SIZES[own] == 1 and sort == FLOAT)
+        if dtype not in SORTS and not is_exact:
+            held = self.cast(held, tile.ELEMENTS[dtype])
+        return self.cast(held, tile.ELEMENTS[sort] if is_tile(held) else _SCALARS[sort])
+
+    def elements(self, value: Any, dtype: str) -> SSAValue:
+        """A number or a tile in the type that an array of `dtype` holds."""
+        if not is_in_ir(value):
+            return self.constant(rounded(value, dtype), dtype, for_tile=True)
+        return self.cast(value.value if isinstance(value, Typed) else value, tile.ELEMENTS[dtype])
+
+    def held(self, value: Any, kind: Kind) -> SSAValue:
+        """A number or a tile as the IR value that stands for one of `kind`."""
+        if kind.shape:
+            return self.broadcast(self.elements(value, kind.dtype), kind.shape)
+        held = self.operand(value, kind.dtype)
+        return held if isinstance(held, SSAValue) else self.constant(held, kind.sort)
+
+    def convert(self, value: Any, kind: Kind) -> Any:
+        """A number or a tile as one of `kind`."""
+        if kind.is_weak and not is_in_ir(value):
+            return value
+        return labelled(self.held(value, kind), kind)
+
+    def scalar(self, element: SSAValue) -> Typed:
+        """The NumPy scalar for an element of an array or a tile."""
+        dtype = tile.dtype_of(element)
+        return Typed(self.cast(element, _SCALARS[sort_of(dtype)]), dtype)
+
+    def index(self, value: Any, what: str) -> Index:
+        if not is_integer(value):
+            way_out = "; use // or int()" if is_in_ir(value) and not is_tile(value) else ""
+            raise Error(f"{what} must be an integer, not {describe(value)}{way_out}")
+        if not is_in_ir(value) and abs(int(value)) > dtypes.INDEX_LIMIT:
+            raise Error(f"{what} is {value}; run-time integers go up to {dtypes.INDEX_LIMIT}")
+        return cast(Index, self.operand(value, INT))
+
+    def is_not_negative(self, index: Index) -> bool:
+        known = constant_of(index)
+        return index in self.not_negative if known is None else known >= 0
+
+    def broadcast(self, value: SSAValue, shape: tuple[int, ...]) -> SSAValue:
+        if tile.shape_of(value) == shape:
+            return value
+        return self.result(tile.BroadcastOp(value, shape))
+
+    def _aligned(self, operands: Sequence[Operand], shape: tuple[int, ...] = ()) -> list[SSAValue]:
+        """In one type and one shape."""
+        kinds = list(map(kind_of, operands))
+        shape = np.broadcast_shapes(shape, *(kind.shape for kind in kinds))
+        sort = max((kind.sort for kind in kinds), key=SORTS.index)
+        return [self.held(operand, Kind(sort, shape)) for operand in operands]
+
+    def apply(self, name: str, *operands: Operand) -> Operand:
+        """One op of `arith` or `math`."""
+        kinds = set(map(kind_of, operands))
+        is_index = kinds == {Kind(INT, is_weak=True)}
+        if is_index and name in _FOLDED:
+            result = _FOLDED[name](self, *operands)
+        else:
+            ops = _FLOAT_OPS if any(kind.sort == FLOAT for kind in kinds) else _INTEGER_OPS
+            result = self.result(ops[name](*self._aligned(operands)))
+        if is_index and isinstance(result, SSAValue):
+            some = any if name in ("maximum", "&") else all
+            if name == "abs" or (name != "-" and some(map(self.is_not_negative, operands))):
+                self.not_negative.add(result)
+        return result
+
+    def compare(self, symbol: str, a: Operand, b: Operand) -> Operand:
+        predicate = PREDICATES[symbol]
+        if not is_in_ir(a) and not is_in_ir(b):
+            return getattr(operator, predicate)(a, b)
+        lhs, rhs = self._aligned([a, b])
+        if is_tile(lhs):
+            return self.result(tile.CmpOp(predicate, lhs, rhs))
+        if tile.is_float(lhs):
+            return self.result(arith.CmpfOp(lhs, rhs, "une" if symbol == "!=" else f"o{predicate}"))
+        is_signed = symbol not in ("==", "!=")
+        return self.result(arith.CmpiOp(lhs, rhs, "s" * is_signed + predicate))
+
+    def select(self, condition: Operand, yes: Operand, no: Operand) -> Operand:
+        if not is_in_ir(condition):
+            return yes if condition else no
+        choices = self._aligned([yes, no], tile.shape_of(condition))
+        if not is_tile(condition):
+            return self.result(arith.SelectOp(condition, *choices))
+        mask = self.broadcast(condition, tile.shape_of(choices[0]))
+        return self.result(tile.SelectOp(mask, *choices))
+
+    def negation(self, condition: Operand) -> Operand:
+        return self.apply("^", condition, True) if is_in_ir(condition) else not condition
+
+
+def labelled(held: SSAValue, kind: Kind) -> Any:
+    """Undo `Emitter.held`."""
+    return held if kind.shape or kind.is_weak else Typed(held, kind.dtype)
+
+
+def rounded(number: Any, dtype: str) -> Any:
+    """A compile-time number as the Python number that `dtype` makes of it."""
+    if dtype == BOOL:
+        return bool(number)
+    if sort_of(dtype) == FLOAT:
+        try:
+            with np.errstate(over="ignore"):
+                return float(dtypes.numpy_type(dtype)(float(number)))
+        except OverflowError:
+            raise Error("this integer is too large for a float; use tp.inf") from None
+    limits = np.iinfo(dtype)
+    if (
+        number != number
+        or number in (math.inf, -math.inf)
+        or not (limits.min <= int(number) <= limits.max)
+    ):
+        raise Error(
+            f"{number} does not fit {dtype}, which holds {limits.min} to {limits.max}; "
+            "use a number that does, or a wider dtype"
+        )
+    return int(number)
+
+
+def float_attribute(number: Any, dtype: str) -> FloatAttr:
+    return FloatAttr(rounded(number, dtype), cast(AnyFloat, tile.ELEMENTS[dtype]))

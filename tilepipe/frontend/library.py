@@ -1,0 +1,277 @@
+"""What each function and attribute that a kernel may use does with run-time values."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilepipe import dtypes, language
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import Index, constant_of
+from tilepipe.errors import Error, suggestion
+from tilepipe.frontend import arithmetic, arrays, tiles, values
+from tilepipe.frontend.emitter import Emitter
+from tilepipe.frontend.values import (
+    FLOAT,
+    INT,
+    Kind,
+    RunTime,
+    Typed,
+    common_kind,
+    describe,
+    is_array,
+    is_in_ir,
+    is_tile,
+    kind_of,
+)
+
+MAX_UNROLLED = 1024
+
+Handler = Callable[..., Any]
+"""Takes the emitter, and then the arguments of the call."""
+
+
+@dataclass(frozen=True)
+class Range(RunTime):
+    start: Index
+    stop: Index
+    step: Index
+
+    @staticmethod
+    def of(emit: Emitter, *bounds: Any) -> Range:
+        if not 1 <= len(bounds) <= 3:
+            raise Error("a loop takes (stop), (start, stop) or (start, stop, step)")
+        given = [emit.index(bound, "a loop's bound") for bound in bounds]
+        result = Range(*([0] * (len(given) == 1) + given + [1])[:3])
+        if constant_of(result.step) == 0:
+            raise Error("a loop's step cannot be zero")
+        return result
+
+    def trips(self, emit: Emitter) -> Index:
+        """Negative for some empty ranges."""
+        return emit.ceil_divide(emit.subtract(self.stop, self.start), self.step)
+
+
+@dataclass(frozen=True)
+class Method(RunTime):
+    name: str
+    handler: Handler
+    owner: Any
+
+
+def items_of(emit: Emitter, iterable: Any) -> list[Any]:
+    """What a loop that is unrolled goes through."""
+    if is_tile(iterable):
+        rows = items_of(emit, range(tile.shape_of(iterable)[0]))
+        return [tiles.subscript(emit, iterable, row) for row in rows]
+    if not isinstance(iterable, Iterable):
+        raise Error(
+            f"the length of this is not known when compiling: it is {describe(iterable)}; "
+            "write `for i in range(...)`, and index with `i`"
+            if values.is_run_time(iterable)
+            else f"{describe(iterable)} cannot be looped over; use range(...) or a tuple"
+        )
+    items = [item for _, item in zip(range(MAX_UNROLLED + 1), iterable)]
+    if len(items) > MAX_UNROLLED:
+        raise Error(f"a loop is unrolled up to {MAX_UNROLLED:,} times; use `for i in range(...)`")
+    return items
+
+
+def _named(handler: Handler, name: str) -> Handler:
+    return lambda emit, *operands: handler(emit, name, *operands)
+
+
+def _cdiv(emit: Emitter, a: Any, b: Any) -> Any:
+    if values.is_integer(a) and values.is_integer(b) and not values.is_run_time((a, b)) and b:
+        return language.cdiv(int(a), int(b))
+    return arithmetic.binary(emit, "cdiv", a, b)
+
+
+LANGUAGE: dict[Any, Handler] = {
+    language.load: arrays.load,
+    language.store: arrays.store,
+    language.atomic_add: arrays.atomic_add,
+    language.zeros: tiles.zeros,
+    language.full: tiles.full,
+    language.arange: tiles.arange,
+    language.cumsum: tiles.cumsum,
+    language.where: arithmetic.where,
+    language.cdiv: _cdiv,
+    language.abs: _named(arithmetic.unary, "abs"),
+    language.maximum: _named(arithmetic.extremum, "maximum"),
+    language.minimum: _named(arithmetic.extremum, "minimum"),
+    **{getattr(language, name): _named(arithmetic.function, name) for name in arithmetic.MATH},
+}
+"""Each takes all of its function's parameters, in order."""
+
+
+def _python_number(emit: Emitter, value: Any, dtype: str) -> Any:
+    if not values.is_scalar(value):
+        raise Error(
+            f"this takes one number, not {describe(value)}; a tile has .astype and tp's functions"
+        )
+    return emit.convert(value, Kind(dtype, is_weak=True))
+
+
+def _whole(emit: Emitter, value: Any, sign: int) -> Any:
+    """Rounded down if `sign` is 1, and up if it is -1."""
+    if values.is_integer(value):
+        return _python_number(emit, value, INT)
+    x = _python_number(emit, value, FLOAT)
+    floor = emit.apply("floor", x if sign == 1 else emit.apply("*", x, -1.0))
+    return emit.multiply(_python_number(emit, floor, INT), sign)
+
+
+def _math(name: str) -> Handler:
+    return lambda emit, x, /: emit.apply(name, _python_number(emit, x, FLOAT))
+
+
+def _extremum(emit: Emitter, name: str, *given: Any) -> Any:
+    def choose(best: Any, other: Any) -> Any:
+        if not is_in_ir(best) and not is_in_ir(other):
+            return (max if name == "maximum" else min)(best, other)
+        kind = common_kind(kind_of(best), kind_of(other))
+        if kind.sort == INT:
+            # Python compares the two as they are, so a bound need not fit the other's dtype.
+            return emit.convert(
+                emit.apply(name, *(emit.operand(x, INT) for x in (best, other))), kind
+            )
+        wins = arithmetic.binary(emit, ">" if name == "maximum" else "<", other, best)
+        return arithmetic.where(emit, wins, other, best)
+
+    operands = given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
+    if not all(map(values.is_scalar, operands)) or (operands is given and len(given) < 2):
+        raise Error(
+            f"{name[:3]} takes two or more numbers; use tp.{name}, or a tile's .{name[:3]}()"
+        )
+    return functools.reduce(choose, operands)
+
+
+def _fold(emit: Emitter, symbol: str, items: Any, start: Any) -> Any:
+    def combine(a: Any, b: Any) -> Any:
+        if is_in_ir(a) or is_in_ir(b):
+            return arithmetic.binary(emit, symbol, a, b)
+        values.check_numeric(f"`{symbol}`", a, b)
+        return a + b if symbol == "+" else a * b
+
+    return functools.reduce(combine, items_of(emit, items), start)
+
+
+def _logic(emit: Emitter, symbol: str, items: Any) -> Any:
+    truths = (arithmetic.truth(emit, item) for item in items_of(emit, items))
+    return functools.reduce(functools.partial(emit.apply, symbol), truths)
+
+
+def _length(emit: Emitter, value: Any, /) -> Any:
+    if is_array(value) or is_tile(value):
+        return attribute(emit, value, "shape")[0]
+    if isinstance(value, Range):
+        return emit.maximum(value.trips(emit), 0)
+    if not isinstance(value, tuple | list | dict):
+        raise Error(f"{describe(value)} has no length")
+    return len(value)
+
+
+def reverse(emit: Emitter, items: Any, /) -> Any:
+    if isinstance(items, range):
+        return items[::-1]
+    if not isinstance(items, Range):
+        return items_of(emit, items)[::-1]
+    last = emit.add(items.start, emit.multiply(emit.subtract(items.trips(emit), 1), items.step))
+    return Range(last, emit.subtract(items.start, items.step), emit.multiply(items.step, -1))
+
+
+def _zip(emit: Emitter, *iterables: Any, strict: bool = False) -> Any:
+    columns = [items_of(emit, iterable) for iterable in iterables]
+    if strict and len(set(map(len, columns))) > 1:
+        raise Error("the arguments of zip differ in length")
+    return list(zip(*columns))
+
+
+PYTHON: dict[Any, Handler] = {
+    abs: lambda emit, x, /: arithmetic.unary(emit, "abs", x),
+    max: _named(_extremum, "maximum"),
+    min: _named(_extremum, "minimum"),
+    int: lambda emit, x, /: _python_number(emit, x, INT),
+    float: lambda emit, x, /: _python_number(emit, x, FLOAT),
+    bool: lambda emit, x, /: arithmetic.truth(emit, x) if is_in_ir(x) else bool(x),
+    divmod: lambda emit, a, b, /: tuple(arithmetic.binary(emit, s, a, b) for s in ("//", "%")),
+    pow: lambda emit, base, exp: arithmetic.binary(emit, "**", base, exp),
+    sum: lambda emit, items, /, start=0: _fold(emit, "+", items, start),
+    any: lambda emit, items, /: _logic(emit, "|", items),
+    all: lambda emit, items, /: _logic(emit, "&", items),
+    len: _length,
+    range: Range.of,
+    reversed: reverse,
+    tuple: lambda emit, items, /: tuple(items_of(emit, items)),
+    list: lambda emit, items, /: items_of(emit, items),
+    enumerate: lambda emit, iterable, start=0: list(
+        enumerate(items_of(emit, iterable), values.constant_integer(start, "start"))
+    ),
+    zip: _zip,
+    math.prod: lambda emit, items, /, *, start=1: _fold(emit, "*", items, start),
+    math.floor: lambda emit, x, /: _whole(emit, x, 1),
+    math.ceil: lambda emit, x, /: _whole(emit, x, -1),
+    math.fabs: _math("abs"),
+    **{getattr(math, name): _math(name) for name in ("exp", "exp2", "log", "sqrt", "tanh")},
+}
+"""For calls in which an argument is a run-time value."""
+
+
+def _reduction(name: str) -> Handler:
+    if name in ("sum", "mean"):
+        return lambda emit, x, /, axis=None, dtype=None, *, keepdims=False: tiles.reduce(
+            emit, name, x, axis, dtype, keepdims
+        )
+    if name.startswith("arg"):
+        return lambda emit, x, /, axis=None, *, keepdims=False: tiles.position(
+            emit, name.removeprefix("arg"), x, axis, keepdims
+        )
+    return lambda emit, x, /, axis=None, *, keepdims=False: tiles.reduce(
+        emit, name, x, axis, None, keepdims
+    )
+
+
+_REDUCTIONS = ("sum", "mean", "max", "min", "any", "all", "argmax", "argmin")
+_TILE_METHODS: dict[str, Handler] = {
+    "astype": tiles.astype,
+    "copy": lambda emit, x, /: x,
+    "cumsum": lambda emit, x, /, axis=None: tiles.cumsum(emit, x, axis),
+    "reshape": lambda emit, x, first, /, *rest: tiles.reshape(
+        emit, x, (first, *rest) if rest else first
+    ),
+    **{name: _reduction(name) for name in _REDUCTIONS},
+}
+_SCALAR_METHODS: dict[str, Handler] = {
+    "astype": tiles.astype,
+    "item": lambda emit, x, /: _python_number(emit, x, kind_of(x).sort),
+}
+_PROPERTIES = ("shape", "ndim", "size", "dtype")
+
+
+def attribute(emit: Emitter, value: Any, name: str) -> Any:
+    """Of an array, a tile or a run-time scalar."""
+    methods = _TILE_METHODS if is_tile(value) else {} if is_array(value) else _SCALAR_METHODS
+    if name in methods:
+        return Method(name, methods[name], value)
+    if name == "T" and is_tile(value):
+        return tiles.transpose(emit, value)
+    has_dtype = isinstance(value, Typed) or not values.is_scalar(value)
+    if name not in _PROPERTIES or not has_dtype:
+        known = [*methods, *_PROPERTIES * has_dtype, *["T"] * is_tile(value)]
+        way_out = "read a tile of it with tp.load" if is_array(value) else suggestion(name, known)
+        raise Error(f"`.{name}` is not supported on {describe(value)}; {way_out}")
+    kind = kind_of(value)
+    if name == "dtype":
+        return np.dtype(dtypes.numpy_type(kind.dtype))
+    if name == "ndim":
+        return len(kind.shape)
+    shape: tuple[Index, ...] = kind.shape
+    if is_array(value):
+        shape = tuple(arrays.size_of(emit, value, axis) for axis in range(len(shape)))
+    return shape if name == "shape" else functools.reduce(emit.multiply, shape, 1)

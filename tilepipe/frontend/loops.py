@@ -1,0 +1,290 @@
+"""Traces the grid, loops and steps."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, UnitAttr, i64
+from xdsl.ir import Block, Region
+
+from tilepipe import language
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import INDEX, Index, constant_of
+from tilepipe.errors import Error, ScheduleError
+from tilepipe.frontend import library, values
+from tilepipe.frontend.branches import meeting_kind
+from tilepipe.frontend.calls import bind_to
+from tilepipe.frontend.emitter import labelled
+from tilepipe.frontend.expressions import in_python
+from tilepipe.frontend.library import Range
+from tilepipe.frontend.scopes import LimitError
+from tilepipe.frontend.source import assigned_names, changed_lists
+from tilepipe.frontend.statements import LEAVES, RETURNS, SKIPS, StatementTracer
+from tilepipe.frontend.values import Kind, Unusable, describe, give_name, is_numeric, kind_of, like
+
+MAX_UNROLLED_RANGE = 64
+
+
+class Tracer(StatementTracer):
+    def _header(self, node: ast.expr, *allowed: Any) -> Any:
+        """Which of these functions `node` calls."""
+        is_named = isinstance(node, ast.Call) and isinstance(node.func, ast.Name | ast.Attribute)
+        function = self.evaluate(node.func) if isinstance(node, ast.Call) and is_named else None
+        return next((candidate for candidate in allowed if function is candidate), None)
+
+    def _given(self, node: ast.expr, function: Any) -> dict[str, Any]:
+        assert isinstance(node, ast.Call)
+        return bind_to(function, *self.arguments(node))
+
+    def loop(self, node: ast.For) -> None:
+        if node.orelse:
+            raise Error("`for ... else` is not supported in a kernel; dedent the else's body")
+        with self.at(node.iter):
+            function = self._header(node.iter, language.pipeline, language.grid, reversed)
+            if function is language.grid:
+                self._grid(node, self._given(node.iter, function)["extents"])
+            elif function is language.pipeline:
+                self._pipeline(node, **self._given(node.iter, function))
+            elif function is reversed and isinstance(node.iter, ast.Call):
+                self._over(
+                    node, in_python(library.reverse, self.emit, *self.arguments(node.iter)[0])
+                )
+            else:
+                self._over(node, self.evaluate(node.iter))
+
+    def _pipeline(self, node: ast.For, bounds: Sequence[Any], depth: Any) -> None:
+        depth = None if depth is None else _small(depth, "depth")
+        loop = self._loop(node, "pipeline", Range.of(self.emit, *bounds))
+        loop.attributes[pipe.PIPELINE] = UnitAttr()
+        if depth is not None:
+            loop.attributes[pipe.NUM_STAGES] = IntegerAttr(depth, i64)
+
+    def _over(self, node: ast.For, iterable: Any) -> None:
+        if isinstance(iterable, Range):
+            self._loop(node, "range", iterable)
+        elif not isinstance(iterable, range):
+            self._unroll(node, iterable)
+        else:
+            bounds = Range.of(self.emit, iterable.start, iterable.stop, iterable.step)
+            before = dict(self.scope.names)
+            try:
+                self._loop(node, "range", bounds)
+            except Error as error:
+                # The body may need its counter when compiling, as an index into a list does.
+                if isinstance(error, LimitError) or len(iterable) > MAX_UNROLLED_RANGE:
+                    raise
+                self.scope.names = before
+                self._unroll(node, iterable)
+
+    def _unroll(self, node: ast.For, iterable: Any) -> None:
+        def iterate(item: Any) -> None:
+            self.assign(node.target, item)
+            self.run(node.body)
+            self.scope.names[SKIPS] = self.scope.names[LEAVES]
+
+        items = in_python(library.items_of, self.emit, iterable)
+        # Under a name, the list counts as shared, so the body cannot change it on the way.
+        key = f"<items of line {node.lineno}>"
+        self.scope.names[key] = iterable
+        self.in_turn([functools.partial(iterate, item) for item in items])
+        names = self.scope.names
+        names[SKIPS] = names[LEAVES] = names[RETURNS]
+        del names[key]
+
+    def _changing(self, node: ast.For) -> list[str]:
+        """The names that a loop's body may change."""
+        names = self.scope.names
+        lists = [name for name in changed_lists(node.body) if isinstance(names.get(name), list)]
+        for name in lists:
+            self.scope.check_unshared(name, self.trace)
+        return list(dict.fromkeys([*assigned_names(node.body), *lists]))
+
+    def _loop(self, node: ast.For, kind: str, bounds: Range) -> scf.ForOp:
+        emit, scope = self.emit, self.scope
+        # scf.for only counts upwards, so any other loop counts its trips.
+        counts_up = (constant_of(bounds.step) or 0) > 0
+        limits = (
+            (bounds.start, bounds.stop, bounds.step) if counts_up else (0, bounds.trips(emit), 1)
+        )
+        lower, upper, stride = map(emit.value, limits)
+
+        before, targets = scope.names, assigned_names([node.target])
+        changing = [name for name in self._changing(node) if name not in targets]
+        known = {name: self.trace.facts.resolve(before.get(name)) for name in changing}
+        initial = {name: value for name, value in known.items() if _can_carry(value)}
+        if _breaks(node.body):
+            initial[LEAVES] = False
+        fixed = Unusable("changes in this loop, and only numbers and tiles can; use a new name")
+        entry = before | {name: fixed for name in changing if name in before}
+
+        # A number that becomes something wider is that from the start, so the body is traced again.
+        kinds, wider = None, {name: _kinds(value) for name, value in initial.items()}
+        while kinds != wider:
+            kinds, body = wider, Block(arg_types=[INDEX])
+            leaves = [leaf for name in initial for leaf in _leaves(kinds[name])]
+            starts = [leaf for value in initial.values() for leaf in _leaves(value)]
+            inits = [emit.held(value, leaf) for value, leaf in zip(starts, leaves)]
+            args = [body.insert_arg(value.type, len(body.args)) for value in inits]
+            scope.names = dict(entry)
+            self._bind(kinds, args)
+            with emit.at(body), self.trace.inside(kind):
+                self.assign(node.target, self._counter(body, bounds, counts_up))
+                scope.names[SKIPS] = scope.names[LEAVES]
+                self.run(node.body)
+                finals = {name: scope.lookup(name, self.trace) for name in initial}
+            wider = {
+                name: _widen(name, kinds[name], initial[name], finals[name]) for name in initial
+            }
+
+        with emit.at(body):
+            ends = [leaf for value in finals.values() for leaf in _leaves(value)]
+            emit.insert(scf.YieldOp(*(emit.held(value, leaf) for value, leaf in zip(ends, leaves))))
+        loop = emit.insert(scf.ForOp(lower, upper, stride, inits, body))
+        inner = Unusable(
+            "is set only inside a loop, which may not run; give it a number or a tile before the "
+            "loop, under a name other than the counter's"
+        )
+        scope.names = before | dict.fromkeys([*targets, *changing], inner)
+        self._bind(wider, loop.results)
+        scope.names[LEAVES] = False
+        return loop
+
+    def _counter(self, body: Block, bounds: Range, counts_up: bool) -> Index:
+        emit, counter = self.emit, body.args[0]
+        if not counts_up:
+            return emit.add(bounds.start, emit.multiply(counter, bounds.step))
+        if emit.is_not_negative(bounds.start):
+            emit.not_negative.add(counter)
+        return counter
+
+    def _bind(self, kinds: dict[str, Any], held: Sequence[Any]) -> None:
+        def build(name: str, kind: Any) -> Any:
+            if not isinstance(kind, Kind):
+                return like(kind, [build(name, item) for item in kind])
+            give_name(value := next(remaining), name)
+            return labelled(value, kind)
+
+        remaining = iter(held)
+        self.scope.names |= {name: build(name, kind) for name, kind in kinds.items()}
+
+    def _grid(self, node: ast.For, extents: Sequence[Any]) -> None:
+        emit, scope = self.emit, self.scope
+        if set(self.trace.open) == {"if"}:
+            raise Error(
+                "tp.grid cannot depend on a run-time condition; test it inside the grid, "
+                "or give the grid the size 0"
+            )
+        if self.trace.open:
+            raise Error("tp.grid must be the kernel's outermost loop; use range here")
+        if not 1 <= len(extents) <= 3:
+            raise Error(f"a grid has 1 to 3 dimensions, not {len(extents)}")
+        sizes = [emit.value(emit.index(size, "a grid's size")) for size in extents]
+        body = Block(arg_types=[INDEX] * len(sizes))
+        emit.not_negative.update(body.args)
+        before, changing = scope.names, [*assigned_names([node.target]), *self._changing(node)]
+        shared = Unusable(
+            "is assigned in the grid, whose blocks are independent, so they cannot read its "
+            "earlier value; use a new name"
+        )
+        scope.names = before | {name: shared for name in changing if name in before}
+        with emit.at(body), self.trace.inside("grid"):
+            self.assign(node.target, body.args if len(sizes) > 1 else body.args[0])
+            self.run(node.body)
+        if scope.names[LEAVES] is not False:
+            raise Error("`break` would end the other blocks too; end this one with `continue`")
+        emit.insert(tile.GridOp(sizes, Region(body)))
+        private = Unusable("belongs to one block of the grid; use it inside the grid's loop")
+        scope.names = before | dict.fromkeys(changing, private)
+
+    def step(self, node: ast.With) -> None:
+        if len(node.items) != 1 or node.items[0].optional_vars is not None:
+            raise Error("write `with tp.step(...):`, with one item and no `as`")
+        header = node.items[0].context_expr
+        with self.at(header):
+            if self._header(header, language.step) is None:
+                raise Error("this must be a call to tp.step(...)")
+            given = self._given(header, language.step)
+            if [kind for kind in self.trace.open if kind != "if"][-1:] != ["pipeline"]:
+                raise ScheduleError("tp.step belongs directly inside a tp.pipeline loop")
+            if not isinstance(name := given.pop("name"), str):
+                raise Error(f"a step's name must be a string, not {describe(name)}")
+            # `close_steps` gives the block its results, once their uses are known.
+            block = self._block(name, given)
+            with self.emit.at(block.body.block), self.trace.inside("step"):
+                self.run(node.body)
+            self.emit.insert(block)
+
+    def _block(self, name: str, given: dict[str, Any]) -> pipe.BlockOp:
+        if not any(isinstance(value, tuple | list) for value in given.values()):
+            numbers: dict[str, Any] = {k: _small(n, k) for k, n in given.items() if n is not None}
+            return pipe.BlockOp(Region(Block()), label=name, **numbers)
+        if any(not isinstance(value, tuple | list) or len(value) != 3 for value in given.values()):
+            raise ScheduleError(
+                "a step around an inner pipeline takes three stages and three orders, for its "
+                "prologue, body and epilogue; give both, or one number each"
+            )
+        if self.trace.open[-1] == "if":
+            raise ScheduleError(
+                "a step in three parts cannot stand under a run-time condition; give it one stage"
+            )
+        block = pipe.BlockOp(Region(Block()), label=name)
+        for key, attribute in (("stage", pipe.PART_STAGES), ("order", pipe.PART_ORDERS)):
+            block.attributes[attribute] = ArrayAttr(
+                IntegerAttr(_small(number, key), i64) for number in given[key]
+            )
+        return block
+
+
+def _small(value: Any, what: str) -> int:
+    if not 0 <= (number := values.constant_integer(value, what)) < 2**31:
+        raise ScheduleError(f"{what} is {number}; give a small number that is not negative")
+    return number
+
+
+def _breaks(statements: Sequence[ast.AST]) -> bool:
+    return any(
+        isinstance(node, ast.Break)
+        or (not isinstance(node, ast.For) and _breaks(list(ast.iter_child_nodes(node))))
+        for node in statements
+    )
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _can_carry(value: Any) -> bool:
+    return all(map(is_numeric, _leaves(value)))
+
+
+def _kinds(value: Any) -> Any:
+    return (
+        like(value, list(map(_kinds, value))) if isinstance(value, tuple | list) else kind_of(value)
+    )
+
+
+def _widen(name: str, kind: Any, first: Any, last: Any) -> Any:
+    """The kinds that a carried value needs, if it enters as `kind` and comes back as `last`."""
+    if not isinstance(kind, Kind):
+        if isinstance(last, tuple | list) and len(last) == len(kind):
+            return like(kind, [_widen(name, *each) for each in zip(kind, first, last)])
+    elif is_numeric(last):
+        met = meeting_kind(kind, kind_of(last))
+        if met is None and kind_of(first).is_weak:
+            # It may widen in steps, as when it meets another number that has become a tile.
+            met = values.common_kind(kind, kind_of(last))
+            met = met if met == kind_of(last) else None
+        if met is not None:
+            return met
+    raise Error(
+        f"`{name}` enters this loop as {describe(first)} and becomes {describe(last)}; "
+        "start it with that shape and dtype"
+    )

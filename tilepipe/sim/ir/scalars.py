@@ -1,0 +1,100 @@
+"""Runs a kernel's scalar code alone, and holds its indices to the 32 bits of a device.
+
+Tiles are skipped. What comes from one, or from an array that the kernel writes, is unknown, and so
+is code that runs only under an unknown condition: nothing is reported that might not happen.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import arith, cf, memref, scf
+from xdsl.dialects.builtin import IndexType, ModuleOp
+from xdsl.ir import Operation
+
+from tilepipe import dtypes
+from tilepipe.dialects import tile
+from tilepipe.dialects.locations import describe_value
+from tilepipe.errors import Error
+from tilepipe.sim.ir.arithmetic import truth_values
+from tilepipe.sim.ir.buffers import scalar
+from tilepipe.sim.ir.machine import Machine
+from tilepipe.sim.ir.memory import OutOfBoundsError
+from tilepipe.sim.ir.tiles import check_slice
+
+_GROWING = (arith.AddiOp, arith.SubiOp, arith.MuliOp, arith.ShLIOp)
+_SCALAR_DIALECTS = ("arith", "math", "affine")
+
+
+def check_width(op: Operation, result: Any) -> None:
+    """Only arithmetic is held to the limit: an array may hold any int32."""
+    if len(op.results) == 1 and isinstance(op.results[0].type, IndexType):
+        is_growing = isinstance(op, _GROWING) and abs(result) > dtypes.INDEX_LIMIT
+        if is_growing or not -(2**31) <= result < 2**31:
+            raise Error(
+                f"this gives {result:,}, and a kernel's integers go up to {dtypes.INDEX_LIMIT:,}"
+            )
+
+
+class ScalarMachine(Machine):
+    """Arrays are NumPy's own here, and None is an unknown value."""
+
+    def __init__(self, module: ModuleOp) -> None:
+        super().__init__(module, None)
+        self._skipped = {op for op in module.walk() if not _concerns_scalars(op)}
+        self._written = {
+            operand
+            for op in module.walk()
+            if not isinstance(op, tile.LoadOp | memref.LoadOp | memref.DimOp)
+            for operand in op.operands
+        }
+
+    def execute(self, op: Operation, operands: list[Any]) -> Any:
+        unknown = [None] * len(op.results)
+        if op in self._skipped:
+            return unknown
+        if isinstance(op, memref.LoadOp):
+            value = self._element(op.memref, *operands)
+            return None if op.memref in self._written else value
+        if isinstance(op, memref.StoreOp):
+            self._element(op.memref, *operands[1:])
+            return unknown
+        deciding = (
+            operands[:3]
+            if isinstance(op, scf.ForOp)
+            else operands[:1]
+            if isinstance(op, arith.SelectOp)
+            else operands[isinstance(op, tile.SliceOp) :]
+        )
+        if any(operand is None for operand in deciding):
+            return unknown
+        if isinstance(op, tile.SliceOp):
+            check_slice(op, *deciding)
+            return unknown
+        result = super().execute(op, operands)
+        if not op.regions and result is not None:
+            check_width(op, result)
+        return result
+
+    def _element(self, name: Any, array: Any, *index: Any) -> Any:
+        if array is None:
+            return None
+        if not all(i is None or 0 <= i < size for i, size in zip(index, array.shape)):
+            raise OutOfBoundsError(
+                f"{list(index)} is out of bounds in {describe_value(name)}, "
+                f"of shape {list(array.shape)}"
+            )
+        if None in index:
+            return None
+        value = array[index]
+        return truth_values(value) if isinstance(value, np.bool_) else scalar(value)
+
+
+def _concerns_scalars(op: Operation) -> bool:
+    if op.regions:
+        return op.dialect_name() in ("scf", "pipe", "tile")
+    if isinstance(op, memref.LoadOp | memref.StoreOp | memref.DimOp | cf.AssertOp | tile.SliceOp):
+        return True
+    is_arithmetic = isinstance(op, tile.CastOp) or op.name.partition(".")[0] in _SCALAR_DIALECTS
+    return is_arithmetic and not any(tile.shape_of(x) for x in (*op.operands, *op.results))

@@ -1,0 +1,137 @@
+"""The meaning of `tile`."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import i1
+
+from tilepipe.dialects.tile import element_of, shape_of
+from tilepipe.sim.ir.arithmetic import convert, truth_values
+from tilepipe.sim.ir.buffers import scalar
+from tilepipe.sim.ir.machine import Machine, means
+from tilepipe.sim.ir.memory import OutOfBoundsError, View
+
+
+@means("tile.load")
+def _load(machine: Machine, op: Any, array: View, *corner: int) -> Any:
+    cells, inside = array.window(corner, op.window)
+    tile = np.full(
+        op.window, 0 if op.fill is None else op.fill.value.data, array.storage.data.dtype
+    )
+    tile[inside] = machine.memory.read(array, cells[inside])
+    return tile
+
+
+@means("tile.store")
+def _store(machine: Machine, op: Any, array: View, *operands: Any) -> None:
+    *corner, tile = operands
+    cells, inside = array.window(corner, op.window)
+    machine.memory.write(array, cells[inside], tile[inside])
+
+
+@means("tile.copy")
+def _copy(machine: Machine, op: Any, array: View, *operands: Any) -> None:
+    buffer = machine.values[op.buffer]
+    if op.condition is not None and not machine.values[op.condition]:
+        machine.memory.spoil(buffer)
+        return
+    tile = _load(machine, op, array, *operands[: len(op.offsets)])
+    _write(machine, op, tile if op.transposed is None else tile.T, buffer)
+
+
+@means("tile.read")
+def _read(machine: Machine, op: Any, source: Any) -> Any:
+    return machine.memory.read(source, source.cells()) if isinstance(source, View) else source
+
+
+@means("tile.write")
+def _write(machine: Machine, op: Any, tile: Any, buffer: View) -> None:
+    machine.memory.write(buffer, buffer.cells(), tile)
+
+
+@means("tile.dot")
+def _dot(machine: Machine, op: Any, lhs: Any, rhs: Any, addend: Any) -> Any:
+    a, b = (_read(machine, op, factor).astype(addend.dtype) for factor in (lhs, rhs))
+    return addend + a @ b
+
+
+@means("tile.accumulate")
+def _accumulate(machine: Machine, op: Any, lhs: Any, rhs: Any, total: View) -> None:
+    cells = total.cells()
+    result = _dot(machine, op, lhs, rhs, machine.memory.read(total, cells, in_order=True))
+    machine.memory.write(total, cells, result, in_order=True)
+
+
+@means("tile.transpose")
+def _transpose(machine: Machine, op: Any, source: Any) -> Any:
+    if isinstance(source, View):
+        return replace(source, shape=source.shape[::-1], strides=source.strides[::-1])
+    return source.T
+
+
+@means("tile.atomic_add")
+def _atomic_add(machine: Machine, op: Any, array: View, *operands: Any) -> None:
+    *corner, tile = operands
+    cells, inside = array.window(corner, op.window)
+    total = machine.memory.read(array, cells[inside]) + tile[inside]
+    machine.memory.write(array, cells[inside], total)
+
+
+@means("tile.slice")
+def _slice(machine: Machine, op: Any, source: Any, *corner: int) -> Any:
+    shape = shape_of(op.result)
+    check_slice(op, *corner)
+    if isinstance(source, View):
+        return replace(source, offset=source.cell(corner), shape=shape)
+    return source[tuple(slice(start, start + size) for start, size in zip(corner, shape))]
+
+
+def check_slice(op: Any, *corner: int) -> None:
+    whole, part = shape_of(op.source), shape_of(op.result)
+    if not all(0 <= start <= most - size for start, size, most in zip(corner, part, whole)):
+        raise OutOfBoundsError(
+            f"a part of shape {list(part)} at {list(corner)} is out of bounds in a tile of "
+            f"shape {list(whole)}"
+        )
+
+
+@means("tile.cast")
+def _cast(machine: Machine, op: Any, value: Any) -> Any:
+    if element_of(op.result) == i1:
+        return truth_values(value != 0)
+    return convert(-value if element_of(op.source) == i1 else value, op.result.type)
+
+
+@means("tile.iota")
+def _iota(machine: Machine, op: Any) -> Any:
+    return np.arange(shape_of(op.result)[0], dtype=np.int32)
+
+
+@means("tile.expand")
+def _expand(machine: Machine, op: Any, tile: Any) -> Any:
+    return np.expand_dims(tile, op.along)
+
+
+@means("tile.reduce")
+def _reduce(machine: Machine, op: Any, tile: Any) -> Any:
+    function = {"sum": np.add, "max": np.maximum, "min": np.minimum}[op.kind.data]
+    return scalar(function.reduce(tile, op.along, dtype=tile.dtype))
+
+
+@means("tile.scan")
+def _scan(machine: Machine, op: Any, tile: Any) -> Any:
+    return np.cumsum(tile, op.along, dtype=tile.dtype)
+
+
+@means("tile.cmp")
+def _compare(machine: Machine, op: Any, a: Any, b: Any) -> Any:
+    return truth_values(getattr(operator, op.predicate.data)(a, b))
+
+
+@means("tile.select")
+def _select(machine: Machine, op: Any, condition: Any, yes: Any, no: Any) -> Any:
+    return np.where(condition, yes, no)
