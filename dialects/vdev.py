@@ -31,6 +31,11 @@ DEVICE = "vdev.device"
 OFFSET = "vdev.offset"
 """On an allocation: the byte of its scope at which `plan-memory` put it."""
 
+PEAK = "vdev.peak"
+"""On a module: the bytes of each scope that `plan-memory` used."""
+
+_ADDRESS_SPACES = {1: "global", 3: "shared", 5: "local"}
+
 
 @irdl_attr_definition
 class TargetAttr(ParametrizedAttribute):
@@ -77,6 +82,24 @@ class TargetAttr(ParametrizedAttribute):
             roles = {k: v for k, v in usual.items() if v in self.option("scopes", {})}
         return roles.get(name)
 
+    def scope_in(self, type_: Attribute) -> str | None:
+        """The scope that a memref's type names. A GPU's may be LLVM's address space."""
+        space = getattr(type_, "memory_space", NoneAttr())
+        if isinstance(space, IntegerAttr):
+            known = _ADDRESS_SPACES if self.kind.data in ("cuda", "rocm") else {}
+            number = space.value.data
+            return known.get(number, str(number)) if number else self.array_scope
+        if isinstance(space, StringAttr):
+            return space.data
+        return None if isinstance(space, NoneAttr) else str(space)
+
+    def join(self, other: TargetAttr) -> TargetAttr | None:
+        """The target with the options of both, or None if they disagree on its kind or on one."""
+        if self == other:
+            return self
+        options = _merged(self.options, other.options) if self.kind == other.kind else None
+        return TargetAttr(self.kind, options) if isinstance(options, DictionaryAttr) else None
+
     def holds_registers(self, scope: str) -> bool:
         """Registers have no addresses. A CPU's "local" is its stack."""
         return scope == "local" and self.kind.data != "llvm"
@@ -92,6 +115,17 @@ class TargetAttr(ParametrizedAttribute):
         with printer.in_angle_brackets():
             shown = self.parameters if self.options.data else [self.kind]
             printer.print_list(shown, printer.print_attribute)
+
+
+def _merged(first: Attribute, second: Attribute) -> Attribute | None:
+    if not (isinstance(first, DictionaryAttr) and isinstance(second, DictionaryAttr)):
+        return first if _to_python(first) == _to_python(second) else None
+    entries = dict(first.data)
+    for key, value in second.data.items():
+        if (entry := _merged(entries.get(key, value), value)) is None:
+            return None
+        entries[key] = entry
+    return DictionaryAttr(entries)
 
 
 def _to_attribute(value: Any) -> Attribute:
@@ -162,9 +196,14 @@ class DeviceAttr(ParametrizedAttribute):
         """The constraint that satisfies both, or None if they disagree on a field."""
         fields: list[Attribute] = []
         for mine, theirs in zip(self.parameters, other.parameters):
-            if NoneAttr() not in (mine, theirs) and mine != theirs:
+            joined: Attribute | None = theirs if mine == NoneAttr() else mine
+            if isinstance(mine, TargetAttr) and isinstance(theirs, TargetAttr):
+                joined = mine.join(theirs)
+            elif theirs not in (NoneAttr(), joined):
+                joined = None
+            if joined is None:
                 return None
-            fields.append(theirs if mine == NoneAttr() else mine)
+            fields.append(joined)
         return DeviceAttr.new(fields)
 
     def verify(self) -> None:
@@ -180,9 +219,9 @@ class DeviceAttr(ParametrizedAttribute):
             if fields.get(key) != NoneAttr():
                 parser.raise_error("expected `target`, `id` or `scope`, each at most once")
             parser.parse_punctuation("=")
-            fields[key] = (
-                IntAttr(parser.parse_integer()) if key == "id" else parser.parse_attribute()
-            )
+            value = IntAttr(parser.parse_integer()) if key == "id" else parser.parse_attribute()
+            is_tag = key == "target" and isinstance(value, StringAttr)
+            fields[key] = TargetAttr.new([value, DictionaryAttr({})]) if is_tag else value
 
         parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_field)
         return list(fields.values())

@@ -14,7 +14,6 @@ from xdsl.passes import ModulePass
 from tilepipe.dialects import pipe
 from tilepipe.dialects.verification import check_dominance
 from tilepipe.lowering import pipeliner, tvm
-from tilepipe.lowering.placement import place_memory
 from tilepipe.lowering.rewriting import (
     apply_pattern,
     inline_region,
@@ -48,7 +47,10 @@ class SoftwarePipelinePass(_LoopPass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         has_work = bool(pipelined_loops(op))
-        super().apply(ctx, op)
+        if has_work and any(isinstance(inner, pipe.SlotOp) for inner in op.walk()):
+            self._apply_beside_rings(op)
+        else:
+            super().apply(ctx, op)
         # xDSL prints these without their yield, and then nothing reads the module again.
         for region in list(op.walk(region_first=True)) if has_work else ():
             if (
@@ -57,6 +59,13 @@ class SoftwarePipelinePass(_LoopPass):
                 and not (region.results or region.attributes)
             ):
                 inline_region(region)
+
+    def _apply_beside_rings(self, op: ModuleOp) -> None:
+        """Rings that exist already lie outside their loops, so a copy of a loop is not enough."""
+        check_dominance(op)
+        tvm.refuse_misplaced(op)
+        self.rewrite(op.clone())  # A trial, so that a refusal changes nothing.
+        self.rewrite(op)
 
     def rewrite(self, root: Operation) -> None:
         if self.unsafe_assume_independent:
@@ -127,13 +136,3 @@ class DropAsyncPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         apply_pattern(DropAsync(), op)
-
-
-@dataclass(frozen=True)
-class PlaceMemoryPass(ModulePass):
-    """Stage loaded tiles in the target's scratch memory."""
-
-    name = "place-memory"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        place_memory(op)

@@ -16,6 +16,7 @@ from tilepipe.errors import ScheduleError
 from tilepipe.frontend.trace import ParameterType
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.memory_plan import build_to_fit
+from tilepipe.lowering.placement import solve
 from tilepipe.options import Options
 from tilepipe.runtime.arguments import Argument, facts_of
 from tilepipe.targets.backends import backend_for, set_target
@@ -37,6 +38,8 @@ class Request:
     strict: bool
     own_losses: Callable[[Program], Sequence[ScheduleError]] = lambda program: ()
     """What the program loses of a schedule that only the caller knows."""
+    device_id: int | None = None
+    """The device that the kernel's constraints put it on, if they name one."""
     _variants: dict[object, Variant[Any]] = field(default_factory=dict)
 
     @staticmethod
@@ -47,10 +50,11 @@ class Request:
         (function,) = ops_of(module, func.FuncOp)
         set_target(function, target)
         backend, _ = backend_for(function, options.backend)
+        device_id = solve(module).devices.value_of(function)
         set_gpu_options(function, options.num_warps, options.warp_specialize)
         stored = written_buffers(function)
         written = [name for name, value in zip(types, function.args) if value in stored]
-        return Request(module, types, written, target, backend, options.strict)
+        return Request(module, types, written, target, backend, options.strict, device_id=device_id)
 
     def variant_for(self, arguments: Mapping[str, Argument]) -> Variant[Any]:
         return self.variant_assuming(tuple(map(facts_of, arguments.values())))

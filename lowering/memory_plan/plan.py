@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.dialects.builtin import (
     IntegerAttr,
+    MemRefType,
+    NoneAttr,
     i64,
 )
 from xdsl.ir import Operation, SSAValue
 
-from tilepipe.dialects import pipe, tile, vdev
+from tilepipe.dialects import pipe, vdev
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import CapacityError, Error, suggestion
 from tilepipe.lowering.analysis.effects import ALLOCATIONS
@@ -98,8 +101,9 @@ def plan_memory(root: Operation, *, reuse: bool = True) -> MemoryPlan:
     wanted = {op for op in root.walk() if op.name in ALLOCATIONS and _is_on_chip(op)}
     groups: dict[tuple[str, vdev.TargetAttr], dict[Operation, Item]] = defaultdict(dict)
     for op, live in (live_ranges(root, wanted.__contains__) if wanted else {}).items():
-        scope, target = tile.scope_of(op.results[0]), vdev.target_of(op)
-        assert scope is not None and target is not None
+        target = vdev.target_of(op)
+        assert target is not None
+        scope = target.scope_in(op.results[0].type) or ""
         groups[scope, target][op] = Item(
             size_of(op.results[0]), alignment_of(op, scope, target), live
         )
@@ -108,19 +112,19 @@ def plan_memory(root: Operation, *, reuse: bool = True) -> MemoryPlan:
 
 def _is_on_chip(op: Operation) -> bool:
     buffer = op.results[0]
-    if (scope := tile.scope_of(buffer)) is None:
+    if isinstance(space := cast(MemRefType, buffer.type).memory_space, NoneAttr):
         return False
     if (target := vdev.target_of(op)) is None:
         raise Error(
-            f"{describe_value(buffer)} is in {scope!r}, and its function names no target; give "
+            f"{describe_value(buffer)} is in {space}, and its function names no target; give "
             'it a #vdev.target, or use plan-memory{target="nvidia/nvidia-a100"}',
             place_of(op),
         )
-    if scope == target.array_scope:
+    if (scope := target.scope_in(buffer.type)) in (None, target.array_scope):
         return False
     if scope not in target.scopes:
         raise Error(
-            f"{target.chip} has no scope {scope!r}; {suggestion(scope, target.scopes)}",
+            f"{target.chip} has no scope {scope!r}; {suggestion(str(scope), target.scopes)}",
             place_of(op),
         )
     if (parent := op.parent_op()) is not None and is_pipelined(parent):

@@ -35,19 +35,24 @@ def versions_of(buffer: SSAValue) -> int:
     return max(shape[0], 1) if is_ring and shape else 1
 
 
-def size_of(buffer: SSAValue) -> int:
-    assert isinstance(op := buffer.owner, Operation)
+def static_size(buffer: SSAValue) -> int | None:
     type_: Any = buffer.type
     shape, strides, offset = type_.get_shape(), type_.get_strides(), type_.get_offset()
     element = _bytes_of(type_.element_type)
     if element is None or DYNAMIC_INDEX in shape or strides is None or None in (offset, *strides):
-        raise Error(
-            f"the size of {describe_value(buffer)} is not known at compile time, so it cannot be "
-            f"in {tile.scope_of(buffer)!r}; allocate the largest size and take a view",
-            place_of(op),
-        )
+        return None
     reach = offset + 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides))
     return int(reach * element) if all(shape) else 0
+
+
+def size_of(buffer: SSAValue) -> int:
+    if (size := static_size(buffer)) is None:
+        raise Error(
+            f"the size of {describe_value(buffer)} is not known at compile time, so it cannot be "
+            "on the chip; allocate the largest size and take a view",
+            place_of(buffer.owner) if isinstance(buffer.owner, Operation) else None,
+        )
+    return size
 
 
 def _bytes_of(element: Attribute) -> int | None:
@@ -57,7 +62,7 @@ def _bytes_of(element: Attribute) -> int | None:
         each = _bytes_of(element.element_type)
         return each and each * math.prod(outer) * _power_of_two(last)
     if isinstance(element, ComplexType):
-        return 2 * element.element_type.size
+        return 2 * int(element.element_type.size)
     if isinstance(element, FixedBitwidthType):
         return _power_of_two(-(-element.bitwidth // 8))
     return 8 if isinstance(element, IndexType) else None

@@ -1,0 +1,72 @@
+"""Which loaded tiles get a buffer, and in which scope. The others stay values.
+
+A tile is staged if it is a factor of a product, is sliced, or is used in a later stage than it
+is loaded, unless its load names another scope.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import i1
+from xdsl.ir import Operation
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.vdev import DeviceAttr, TargetAttr, target_of
+from tilepipe.errors import Error
+from tilepipe.lowering.placement.paths import computes_in_registers, route
+from tilepipe.lowering.staging import crosses_stages, final_uses, is_factor
+
+
+def staging_scopes(root: Operation) -> dict[tile.LoadOp, str]:
+    """What `stage_loads` takes."""
+    scopes = {load: _staging_scope(load) for load in ops_of(root, tile.LoadOp)}
+    return {load: scope for load, scope in scopes.items() if scope is not None}
+
+
+def requested_scope(load: tile.LoadOp, target: TargetAttr) -> str | None:
+    """The scope that a load asks for, checked against the target."""
+    device = (load.device or DeviceAttr.constraining()).join(DeviceAttr.constraining(target))
+    if device is None:
+        raise Error(
+            "this load asks for another target than its kernel is compiled for; "
+            "give it only a scope",
+            place_of(load),
+        )
+    scopes = [scope for scope in target.scopes[1:] if route(target, target.array_scope, scope)]
+    if device.scope_name not in (None, *scopes):
+        raise Error(
+            f"a tile cannot be placed in {device.scope_name!r} on this target; "
+            f"choose from {', '.join(map(repr, scopes))}",
+            place_of(load),
+        )
+    return device.scope_name
+
+
+def _staging_scope(load: tile.LoadOp) -> str | None:
+    if (target := target_of(load)) is None:
+        raise Error("place-memory needs a #vdev.target on the function", place_of(load))
+    asked, value = requested_scope(load, target), target.role("value")
+    uses = [use for use, _ in final_uses(load.tile)]
+    if any(isinstance(use.operation, scf.YieldOp) for use in uses):
+        if asked not in (None, value):
+            raise Error(
+                f"this tile is carried into the next iteration, so it cannot stay in {asked} "
+                "memory; leave out its scope",
+                place_of(load),
+            )
+        return None
+    if asked is not None:
+        return None if asked == value and computes_in_registers(target) else asked
+    if tile.element_of(load.tile) == i1 or len(load.window) > 2:
+        return None
+    if not any(
+        is_factor(use)
+        or isinstance(use.operation, tile.SliceOp)
+        or crosses_stages(load, use.operation)
+        for use in uses
+    ):
+        return None
+    is_for_products = all(map(is_factor, uses))
+    return target.role("staging") if is_for_products or computes_in_registers(target) else value
