@@ -19,6 +19,7 @@ from tilepipe.lowering.memory_plan import build_to_fit
 from tilepipe.lowering.placement import solve
 from tilepipe.options import Options
 from tilepipe.runtime.arguments import Argument, facts_of
+from tilepipe.targets.attributes import expand_tags
 from tilepipe.targets.backends import backend_for, set_target
 from tilepipe.targets.gpu.options import set_gpu_options
 from tilepipe.targets.program import Program
@@ -50,6 +51,7 @@ class Request:
         (function,) = ops_of(module, func.FuncOp)
         set_target(function, target)
         backend, _ = backend_for(function, options.backend)
+        expand_tags(module)
         device_id = solve(module).devices.value_of(function)
         set_gpu_options(function, options.num_warps, options.warp_specialize)
         stored = written_buffers(function)
