@@ -40,7 +40,7 @@ _TYPES = {
 }
 
 
-def run(backend, source, **arguments):
+def run(backend, source, /, **arguments):
     simulate(backend, source, arguments, written=arguments)
 
 

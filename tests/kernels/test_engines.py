@@ -80,7 +80,8 @@ def describe(array, block):
 
 
 def launch(a, b, c, flag, trips):
-    kernel[(1,)](describe(a, [64, 16]), describe(b, [1, 16, 16]), describe(c, [64, 16]), flag, trips)
+    a, b, c = describe(a, [64, 16]), describe(b, [1, 16, 16]), describe(c, [64, 16])
+    kernel[(1,)](a, b, c, flag, trips)
 """
 )
 

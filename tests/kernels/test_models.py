@@ -268,7 +268,7 @@ def test_races_in_global_memory(backend, body, blocks, words):
 )
 def test_a_false_hint_is_caught(true, false):
     run("gluon", program("gluon", true, ["n"]), n=12)
-    with pytest.raises(tp.Error, match="hint promises|assumption is false"):
+    with pytest.raises(tp.Error, match=r"hint promises|assumption is false"):
         run("gluon", program("gluon", false, ["n"]), n=12)
 
 

@@ -196,7 +196,7 @@ def _memory(arrays: Sequence[GlobalArray], clock: Clock) -> dict[str, Callable[.
                 return array, (addresses - array.data_ptr()) // array.element_size()
         raise RaceError("access out of bounds: this pointer is in no array")
 
-    def load(pointers: Any, mask: Any, other: Any, *options: Any) -> Any:
+    def load(pointers: Any, mask: Any, other: Any, *options: Any, **named: Any) -> Any:
         array, offsets = resolve(pointers)
         fill = 0 if other is None else other.data.view(array.dtype)
         element = pointers.get_element_ty()
