@@ -38,7 +38,7 @@ def backend_names(kind: str, architecture: str) -> list[str]:
         return []
     # Our Gluon needs cp.async and the mma of sm_80.
     is_old = kind == "cuda" and not architectures(kind)[architecture]["queues"]
-    return [name for name in _BACKENDS[kind] if not (is_old and name == "gluon")]
+    return [name for name in _BACKENDS.get(kind, ()) if not (is_old and name == "gluon")]
 
 
 def backend_for(function: func.FuncOp, name: str | None) -> tuple[str, Backend]:

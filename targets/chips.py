@@ -94,7 +94,7 @@ def describe(kind: TargetKind, attrs: Mapping[str, Any], product: str) -> dict[s
         config = data("tags").get(product, {})
         fits = config.get("kind") == kind.name and architecture_of(kind, config) == name
         _amend(chip, {"source": chips["sources"].get(kind.name, chip["source"]), **known})
-        _amend(chip, chips["products"][product if fits else known["like"]])
+        _amend(chip, chips["products"].get(product if fits else known.get("like"), {}))
     _amend(chip, _from_options(kind, attrs, is_known=known is not None))
     _amend(chip, attrs)
     chip["alignments"] = dict.fromkeys(chip["scopes"], 1) | chip["alignments"]

@@ -10,6 +10,7 @@ from functools import cache
 from tilepipe.errors import Error
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_SHARED_OPT_IN = 97
 _POINTER_DEVICE_ORDINAL = 9
 
 
@@ -41,12 +42,9 @@ def device_count() -> int:
 
 @cache
 def capability(ordinal: int) -> tuple[int, int]:
-    device = _ask("cuDeviceGet", ordinal)
-    major, minor = (
-        _ask("cuDeviceGetAttribute", part, device)
-        for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+    return device_attribute(ordinal, _CAPABILITY_MAJOR), device_attribute(
+        ordinal, _CAPABILITY_MINOR
     )
-    return major, minor
 
 
 def device_holding(address: int) -> int:
@@ -55,6 +53,12 @@ def device_holding(address: int) -> int:
 
 def current_device() -> int:
     return _ask("cuCtxGetDevice")
+
+
+def has_context() -> bool:
+    context = ctypes.c_void_p()
+    _call("cuCtxGetCurrent", ctypes.byref(context))
+    return bool(context)
 
 
 def synchronize(stream: int) -> None:
@@ -80,6 +84,10 @@ def on_device(ordinal: int) -> Iterator[None]:
 
 def device_attribute(ordinal: int, attribute: int) -> int:
     return _ask("cuDeviceGetAttribute", attribute, _ask("cuDeviceGet", ordinal))
+
+
+def shared_after_opting_in(ordinal: int) -> int:
+    return device_attribute(ordinal, _SHARED_OPT_IN)
 
 
 def total_memory(ordinal: int) -> int:

@@ -20,7 +20,6 @@ _CUDA_ATTRIBUTES = {
     "l2_cache_size_bytes": 38,
     "cores": 16,
 }
-_CUDA_SHARED_OPT_IN = 97
 
 
 def parse_device(device: Any) -> tuple[int, int | None]:
@@ -107,7 +106,7 @@ def _cpu(index: int) -> dict[str, Any]:
 
 def _nvidia(index: int) -> dict[str, Any]:
     _check_exists("NVIDIA", index, cuda.device_count(), "nvidia/nvidia-h100")
-    shared = cuda.device_attribute(index, _CUDA_SHARED_OPT_IN)
+    shared = cuda.shared_after_opting_in(index)
     return {
         "arch": "sm_{}{}".format(*cuda.capability(index)),
         **{name: cuda.device_attribute(index, which) for name, which in _CUDA_ATTRIBUTES.items()},

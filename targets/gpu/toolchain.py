@@ -21,7 +21,7 @@ from tilepipe.errors import Error
 from tilepipe.targets.gpu import cache
 from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, GpuProgram
 
-_CACHE_FORMAT = 1
+_CACHE_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,24 @@ class Binary:
     code: bytes
     extension: str
     shared_bytes: int
+    """What Triton allocated for a block, and a launch asks for: our buffers and its own scratch."""
+    warps: int
+    """In a block. Specialised warps come on top of the program's `num_warps`."""
     registers: int
     spill_bytes: int
-    """For each thread."""
-    async_copies: int
-    """How many the compiled code has, wherever they are in it."""
+    local_bytes: int
+    """These three are for each thread. AMD GPUs can spill into registers of another kind."""
+    tensor_columns: int
+    """Of Blackwell's tensor memory."""
+    async_lines: list[int]
+    """For each async copy in the compiled code, its line in the source, or 0 if not known."""
     metadata: str
     """Triton's own, as JSON, for its launcher."""
     from_cache: bool = False
+
+    @property
+    def async_copies(self) -> int:
+        return len(self.async_lines)
 
 
 @memoize
@@ -143,22 +153,37 @@ def _compile(program: GpuProgram) -> Binary:
     extension = "cubin" if "cubin" in outputs else "hsaco"
     if extension == "cubin":
         usage = cuobjdump(outputs["cubin"], "-res-usage")
-        registers, spills = _figure(usage, "REG:"), _figure(usage, "STACK:")
+        registers, spills = figure(usage, "REG:"), figure(usage, "STACK:")
+        local = spills + figure(usage, "LOCAL:")
     else:
         listing = outputs["amdgcn"]
-        registers, spills = (
-            _figure(listing, ".vgpr_count:"),
-            4 * _figure(listing, ".vgpr_spill_count:"),
-        )
+        registers = figure(listing, ".vgpr_count:")
+        spills = 4 * figure(listing, ".vgpr_spill_count:")
+        local = figure(listing, ".private_segment_fixed_size:")
     return Binary(
         code=outputs[extension],
         extension=extension,
         shared_bytes=metadata["shared"],
+        warps=metadata["num_warps"],
         registers=registers,
         spill_bytes=spills,
-        async_copies=len(re.findall(r"async_(?:tma_)?copy_global_to_local", outputs["ttgir"])),
+        local_bytes=local,
+        tensor_columns=metadata.get("tmem_size") or 0,
+        async_lines=_async_lines(outputs["ttgir"]),
         metadata=json.dumps(metadata, default=vars),
     )
+
+
+def _async_lines(ir: str) -> list[int]:
+    aliases = dict(re.findall(r"^(#loc\d*) = (.*)", ir, re.MULTILINE))
+
+    def line_of(location: str) -> int:
+        if found := re.search(r'"<emitted \w+>":(\d+)', location):
+            return int(found[1])
+        inner = re.findall(r"#loc\d*", location)  # In a call site, the last is the caller's.
+        return line_of(aliases.get(inner[-1], "")) if inner else 0
+
+    return list(map(line_of, re.findall(r"async_(?:tma_)?copy_global_to_local.*", ir)))
 
 
 @memoize
@@ -174,18 +199,18 @@ def _quieten_exit() -> None:
     atexit.register(cut)
 
 
-def _figure(text: str, label: str) -> int:
+def figure(text: str, label: str) -> int:
     found = re.search(rf"{re.escape(label)}\s*(\d+)", text)
     assert found is not None, f"no {label} in Triton's output"
     return int(found[1])
 
 
-def cuobjdump(cubin: bytes, flag: str) -> str:
+def cuobjdump(cubin: bytes, *flags: str) -> str:
     """What the cuobjdump in Triton's wheel prints."""
     from triton import knobs
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        command = [knobs.nvidia.cuobjdump.path, flag, str(path)]
+        command = [knobs.nvidia.cuobjdump.path, *flags, str(path)]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -1,6 +1,10 @@
-// A stand-in for libcuda.so.1: one sm_90 device that runs nothing and logs what it is asked to do.
+// A stand-in for libcuda.so.1: sm_90 devices that run nothing and log what they are asked to do.
+// MOCK_GPUS says how many there are, if not one.
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cuda.h"
@@ -12,7 +16,8 @@
 // The test sets these: the size of each of the kernel's parameters, and of its binary.
 int parameter_sizes[64], binary_size;
 unsigned char binary[1 << 20];
-static CUcontext current;
+static CUcontext contexts[16], *top = contexts;
+#define current (*top)
 
 IGNORE(cuInit, unsigned flags)
 IGNORE(cuModuleUnload, CUmodule module)
@@ -20,14 +25,14 @@ IGNORE(cuCtxSetLimit, CUlimit limit, size_t value)
 IGNORE(cuFuncSetCacheConfig, CUfunction function, CUfunc_cache config)
 CUresult cuDriverGetVersion(int *version) { return GIVE(version, 13000); }
 CUresult cuGetErrorString(CUresult error, const char **text) { return GIVE(text, "mock"); }
-CUresult cuDeviceGetCount(int *count) { return GIVE(count, 1); }
+CUresult cuDeviceGetCount(int *count) { return GIVE(count, atoi(getenv("MOCK_GPUS") ?: "1")); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return GIVE(device, ordinal); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice d) { return GIVE(context, (CUcontext)8); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice d) { return GIVE(context, (CUcontext)(8L + d)); }
 CUresult cuCtxGetCurrent(CUcontext *context) { return GIVE(context, current); }
 CUresult cuCtxSetCurrent(CUcontext context) { return GIVE(&current, context); }
-CUresult cuCtxPushCurrent(CUcontext context) { return GIVE(&current, context); }
-CUresult cuCtxPopCurrent(CUcontext *context) { return GIVE(&current, NULL); }
-CUresult cuCtxGetDevice(CUdevice *device) { return current ? GIVE(device, 0) : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuCtxPushCurrent(CUcontext context) { return GIVE(++top, context); }
+CUresult cuCtxPopCurrent(CUcontext *context) { return top--, CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice *device) { return current ? GIVE(device, (long)current - 8) : CUDA_ERROR_INVALID_CONTEXT; }
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) { return GIVE(value, 0); }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) { return GIVE(status, 0); }
 CUresult cuStreamSynchronize(CUstream stream) { return LOG("synchronize %lu\n", (uintptr_t)stream); }
@@ -37,7 +42,40 @@ CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute which, int value)
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
   if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return GIVE(value, 9);
   if (which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return GIVE(value, 0);
-  return GIVE(value, 232448);
+  if (which == CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK) return GIVE(value, 1024);
+  if (which == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK) return GIVE(value, 49152);
+  if (which == CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK) return GIVE(value, 65536);
+  if (which == CU_DEVICE_ATTRIBUTE_WARP_SIZE) return GIVE(value, 32);
+  if (which == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE) return GIVE(value, 50 << 20);
+  if (which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return GIVE(value, 114 + device);
+  if (which == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) return GIVE(value, 232448);
+  return GIVE(value, 233472);
+}
+
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { return GIVE(bytes, 80UL << 30); }
+
+// What cuda.core calls. It finds each function through this one, which prefers the newest version.
+CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status) {
+  char newest[128];
+  void *self = dlopen("libcuda.so.1", RTLD_NOW);
+  snprintf(newest, sizeof newest, "%s_v2", name);
+  return GIVE(function, dlsym(self, newest) ?: dlsym(self, name));
+}
+
+IGNORE(cuLibraryUnload, CUlibrary library)
+CUresult cuLibraryGetKernel(CUkernel *k, CUlibrary library, const char *name) { return GIVE(k, (CUkernel)32); }
+
+CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *a, void **b, unsigned c,
+                           CUlibraryOption *d, void **e, unsigned f) {
+  *library = (CUlibrary)40;
+  return LOG("library %s\n", binary_size && !memcmp(image, binary, binary_size) ? "expected" : "other");
+}
+
+// The answer says what was asked, of which device.
+CUresult cuKernelGetAttribute(int *value, CUfunction_attribute which, CUkernel kernel, CUdevice device) {
+  *value = 100 * device + which;
+  return LOG("attribute %d of device %d\n", which, device);
 }
 
 CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction function) {
@@ -45,7 +83,7 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute which, CUfunction f
 }
 
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute which, CUdeviceptr pointer) {
-  if (which == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return GIVE((int *)value, 0);
+  if (which == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL) return GIVE((int *)value, pointer >> 32);
   return GIVE((CUdeviceptr *)value, pointer);
 }
 

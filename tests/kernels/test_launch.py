@@ -50,7 +50,7 @@ def on_mock(tmp_path_factory):
     flags = ["-shared", "-fPIC", "-w", f"-I{headers}", "-Wl,-soname,libcuda.so.1"]
     subprocess.run(["gcc", *flags, source, "-o", folder / "libcuda.so.1"], check=True)
     env = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(folder))
-    return lambda code: run_python(PRELUDE + code, env=env).splitlines()
+    return lambda code, **more: run_python(PRELUDE + code, env=env | more).splitlines()
 
 
 def test_a_tma_kernel_gets_its_descriptors_on_the_arrays_stream(on_mock):
@@ -93,3 +93,58 @@ except tp.Error as error:
 """)
     assert len(log) == 1
     assert "compiled for sm_80 and the arrays are on a GPU of sm_90" in log[0]
+
+
+def test_from_device_asks_the_driver(on_mock):
+    log = on_mock(
+        """
+target = tp.Target.from_device("cuda:1")
+print(target.arch, target.thread_warp_size, target.l2_cache_size_bytes, target.hardware["scopes"])
+print(target.cores, tp.Target.from_device("cuda").cores)
+print(tp.Target({"kind": "cuda", "from_device": 1, "arch": "sm_80"}).export().keys() >= {"cores"})
+for wrong in (
+    lambda: tp.Target.from_device("cuda:2"),
+    lambda: matmul(a, b, OnDevice(1 << 32, (100, 72)), **SMALL),
+):
+    try:
+        wrong()
+    except tp.Error as error:
+        print(error)
+""",
+        MOCK_GPUS="2",
+    )
+    scopes = {"global": 80 << 30, "shared": 232448, "local": 262144}
+    assert log[:3] == [f"sm_90 32 {50 << 20} {scopes}", "115 114", "True"]
+    assert "no NVIDIA GPU 2, only 2 here" in log[3]
+    assert "`a` and `c` are on different devices" in log[4]
+
+
+def test_attributes_come_through_cuda_core_and_views_share_a_cache(on_mock):
+    if not importlib.util.find_spec("cuda") or not importlib.util.find_spec("cuda.core"):
+        pytest.skip("cuda.core is not installed")
+    log = on_mock(
+        """
+from tilepipe.targets import cuda
+k = matmul.compile(a, b, c, **SMALL)
+expect(k, [])
+view = k.attributes
+print(view.source, view.num_regs, view[0].num_regs, flush=True)
+with cuda.on_device(1):
+    print(view.num_regs, view[0].num_regs, flush=True)
+print(k.attributes["cuda:1"].num_regs, view.num_regs, flush=True)
+print(view.max_dynamic_shared_size_bytes)
+print(matmul.compile(a, b, c, target="nvidia/nvidia-a100", **SMALL).attributes.source)
+""",
+        MOCK_GPUS="2",
+    )
+    assert log == [
+        "library expected",
+        "attribute 4 of device 0",
+        "driver 4 4",
+        "attribute 4 of device 1",
+        "104 4",
+        "104 4",
+        "attribute 1 of device 0",
+        str(49152 - 1),
+        "cubin",
+    ]

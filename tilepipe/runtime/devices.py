@@ -89,3 +89,10 @@ def _current_stream(device: Device, owners: list[Any]) -> int:
     if torch is not None and torch.cuda.is_initialized():
         return int(torch.cuda.current_stream(device.ordinal).cuda_stream)
     return 0
+
+
+def current_ordinal() -> int:
+    """The NVIDIA GPU that this thread is using. torch switches contexts only when it must."""
+    if (torch := sys.modules.get("torch")) is not None and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return cuda.current_device() if cuda.device_count() and cuda.has_context() else 0

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from xdsl.dialects import cf
+
 from tilepipe import emitted
+from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import Error
 from tilepipe.runtime.arguments import Argument
 from tilepipe.targets import cuda
@@ -38,6 +43,7 @@ class Launcher:
         namespace[program.entry] = self
         self._launch = namespace["launch"]
         self._call = threading.local()
+        self._program = program
 
     def __getitem__(self, grid: tuple[int]) -> Callable[..., None]:
         if grid[0] >= 2**31:
@@ -49,7 +55,23 @@ class Launcher:
 
     def launch(self, arguments: Sequence[Argument], stream: int) -> None:
         self._call.stream = stream
-        self._launch(*arguments)
+        try:
+            self._launch(*arguments)
+        except Error:
+            raise
+        except Exception as error:
+            raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> Error:
+        module = self._program.module
+        raiser = traceback.extract_tb(error.__traceback__)[-1]
+        if raiser.filename != emitted.file_name(self._program.source):
+            return Error(f"Triton could not launch this kernel: {error}", place_of(module))
+        broken = [op for op in ops_of(module, cf.AssertOp) if op.msg.data in str(error)]
+        return Error(
+            f"these arguments break a precondition of the kernel: {error}",
+            place_of(broken[0] if broken else module),
+        )
 
 
 def _ensure_driver() -> None:

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from xdsl.dialects import func
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import IntegerAttr
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
-from tilepipe.errors import CapacityError, Error
+from tilepipe.errors import CapacityError, Error, ScheduleError, suggestion
 from tilepipe.runtime import devices
 from tilepipe.runtime.arguments import Argument, arrays_among
+from tilepipe.runtime.attributes import KernelAttributes
 from tilepipe.runtime.launcher import Launcher
 from tilepipe.targets.gpu import toolchain
 from tilepipe.targets.gpu.program import GpuProgram
+from tilepipe.targets.occupancy import Occupancy, occupancy
 from tilepipe.targets.target import architecture
 from tilepipe.targets.tl.writer import HANDED_OVER
 from tilepipe.variants import Variant
+
+_TENSOR_COLUMNS = 512
 
 
 @dataclass
@@ -38,11 +44,70 @@ class GpuVariant(Variant[GpuProgram]):
                 f"{chip.option('arch')} has {limit:,}; use a smaller depth or smaller tiles",
                 place_of(self.program.module),
             )
+        if binary.tensor_columns > _TENSOR_COLUMNS:
+            raise CapacityError(
+                f"the compiled kernel needs {binary.tensor_columns:,} columns of tensor memory, "
+                f"and {chip.option('arch')} has {_TENSOR_COLUMNS}; use smaller tiles",
+                place_of(self.program.module),
+            )
         return binary
 
     def build(self) -> None:
         if toolchain.triton_version() is not None:
             _ = self.binary
+
+    def losses(self) -> Sequence[ScheduleError]:
+        return [
+            *self.program.losses,
+            *(
+                ScheduleError(
+                    "Triton's pipeliner made no async copy in this loop, so its loads are "
+                    'synchronous; align the arrays\' rows to 16 bytes, or use backend="gluon"',
+                    place_of(loop),
+                )
+                for loop in self._loops_left_synchronous()
+            ),
+        ]
+
+    def _loops_left_synchronous(self) -> list[scf.ForOp]:
+        module = self.program.module
+        loops = [loop for loop in ops_of(module, scf.ForOp) if HANDED_OVER in loop.attributes]
+        if not loops or not chip_of(module).option("queues") or not toolchain.triton_version():
+            return []
+        lines, spans = self.binary.async_lines, _handed_over_lines(self.program.source)
+        return [
+            loop
+            for loop, span in zip(loops, spans)
+            if isinstance(depth := loop.attributes[HANDED_OVER], IntegerAttr)
+            and depth.value.data > 1
+            and any(ops_of(loop, tile.LoadOp))
+            and not any(line in span or line == 0 for line in lines)
+        ]
+
+    def warnings(self) -> Sequence[Error]:
+        if toolchain.triton_version() is None or not self.binary.spill_bytes:
+            return ()
+        (function,) = ops_of(self.program.module, func.FuncOp)
+        message = (
+            f"{function.sym_name.data} spills {self.binary.spill_bytes:,} bytes a thread, beyond "
+            f"its {self.binary.registers} registers; use smaller tiles, or more than "
+            f"num_warps={self.program.num_warps}"
+        )
+        return [Error(message, place_of(function))]
+
+    @cached_property
+    def attributes(self) -> KernelAttributes:
+        return KernelAttributes(self.binary, self.program.entry, self.target)
+
+    def occupancy(self, **changes: int) -> Occupancy:
+        built = {
+            "threads_per_block": self.binary.warps * self.target.thread_warp_size,
+            "regs_per_thread": self.binary.registers,
+            "shared_bytes": self.binary.shared_bytes,
+        }
+        for name in sorted(changes.keys() - built.keys()):
+            raise Error(f"an occupancy does not depend on {name!r}; {suggestion(name, built)}")
+        return occupancy(self.target, **(built | changes))
 
     @property
     def code(self) -> bytes:
@@ -90,6 +155,7 @@ class GpuVariant(Variant[GpuProgram]):
             f"{chip.option('scopes')[tile.SHARED]:,} bytes, {binary.registers} registers, "
             f"spills {binary.spill_bytes} bytes"
         )
+        lines.append(f"occupancy, calculated from those: {self.occupancy()}")
         if any(HANDED_OVER in op.attributes for op in program.module.walk()):
             lines.append(
                 f"Triton's pipeliner made {binary.async_copies} async copies"
@@ -97,3 +163,15 @@ class GpuVariant(Variant[GpuProgram]):
                 else "Triton's pipeliner made no async copy, so the loads are synchronous"
             )
         return lines
+
+
+def _handed_over_lines(source: str) -> list[range]:
+    """The lines of each emitted loop that Triton is to pipeline, in order."""
+    loops = [
+        node
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.For)
+        and any(keyword.arg == "num_stages" for keyword in getattr(node.iter, "keywords", ()))
+    ]
+    loops.sort(key=lambda node: node.lineno)
+    return [range(node.lineno, (node.end_lineno or 0) + 1) for node in loops]
