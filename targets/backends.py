@@ -28,8 +28,18 @@ _BACKENDS = {
 
 
 def set_target(function: func.FuncOp, target: Target) -> None:
+    if not target.hardware["scopes"]:
+        _check_kind(target.kind.name)
     options = hardware(target)
     function.attributes[vdev.TARGET] = vdev.TargetAttr.from_options(target.kind.name, options)
+
+
+def _check_kind(kind: str) -> None:
+    if kind not in _BACKENDS:
+        raise Error(
+            f"{kind} targets have no back end, so they can be described and not compiled for; "
+            f"the kinds that compile are {', '.join(_BACKENDS)}"
+        )
 
 
 def backend_names(kind: str, architecture: str) -> list[str]:
@@ -45,11 +55,7 @@ def backend_for(function: func.FuncOp, name: str | None) -> tuple[str, Backend]:
     target = vdev.target_of(function)
     assert target is not None
     kind, arch = target.kind.data, str(target.option("arch"))
-    if kind not in _BACKENDS:
-        raise Error(
-            f"{kind} targets have no back end: they can be described and placed for, but not "
-            f"compiled; the kinds that compile are {', '.join(_BACKENDS)}"
-        )
+    _check_kind(kind)
     if not (backends := backend_names(kind, arch)):
         known = ", ".join(architectures(kind))
         raise InvalidValueError(f"{arch} is not supported; choose from {known}")

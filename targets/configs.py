@@ -54,7 +54,9 @@ def tag_names() -> list[str]:
 def resolve(target: object, depth: int = 0) -> Resolved:
     if depth > _MAX_NESTING:
         raise InvalidValueError(f"hosts and devices may be nested {_MAX_NESTING} deep, no more")
-    if isinstance(target, os.PathLike):
+    if isinstance(target, os.PathLike) or (isinstance(target, str) and _is_file_name(target)):
+        if depth:
+            raise InvalidValueError("a config cannot name another file; write its contents there")
         return read_chip(Path(target))[1]
     if isinstance(target, str):
         if not target.lstrip().startswith("{"):
@@ -78,13 +80,15 @@ def resolve(target: object, depth: int = 0) -> Resolved:
     return Resolved(_checked(_overridden(base.config, target), depth), base.product)
 
 
+def _is_file_name(name: str) -> bool:
+    return name.lower().endswith(".json")
+
+
 def _named(name: str) -> Resolved:
     if (known := _registered.get(name) or _by_name.get(name)) is not None:
         return known
     if name in kind_names():
         return _by_name.setdefault(name, resolve({"kind": name}))
-    if name.endswith(".json"):
-        return read_chip(Path(name))[1]
     if name.partition(" -")[0] in kind_names():
         raise InvalidValueError(
             f"{name!r} is TVM's former syntax; give a dict, such as "
@@ -168,7 +172,7 @@ def _keys(kind: TargetKind, attrs: Mapping[str, Any]) -> list[str]:
 def register(name: str, resolved: Resolved, override: bool) -> None:
     if not isinstance(name, str) or not name.strip() or not name.isprintable():
         raise InvalidValueError(f"a tag's name is text such as 'vendor/chip', not {name!r}")
-    if name in kind_names() or name.lstrip().startswith("{") or name.endswith(".json"):
+    if name in kind_names() or name.lstrip().startswith("{") or _is_file_name(name):
         raise InvalidValueError(f"{name!r} would be taken for a kind, a config or a file")
     if not override and name in tag_names():
         raise RegistryError(f"the tag {name!r} exists; choose another name, or override=True")
@@ -193,8 +197,6 @@ def read_chip(path: Path) -> tuple[str, Resolved]:
             raise InvalidValueError(
                 f"this is format {version!r}, and this tilepipe reads format {CHIP_FORMAT}"
             )
-        if isinstance(host := config.get("host"), str) and host.endswith(".json"):
-            raise InvalidValueError("a chip file cannot name another file; write the host in it")
         return typed("name", "str", config.pop("name", path.stem)), resolve(config)
     except json.JSONDecodeError as error:
         place = Place(str(path), error.lineno, error.colno)

@@ -25,6 +25,7 @@ IGNORE(cuCtxSetLimit, CUlimit limit, size_t value)
 IGNORE(cuFuncSetCacheConfig, CUfunction function, CUfunc_cache config)
 CUresult cuDriverGetVersion(int *version) { return GIVE(version, 13000); }
 CUresult cuGetErrorString(CUresult error, const char **text) { return GIVE(text, "mock"); }
+CUresult cuGetErrorName(CUresult error, const char **name) { return GIVE(name, "MOCK"); }
 CUresult cuDeviceGetCount(int *count) { return GIVE(count, atoi(getenv("MOCK_GPUS") ?: "1")); }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return GIVE(device, ordinal); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice d) { return GIVE(context, (CUcontext)(8L + d)); }
@@ -54,13 +55,15 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
 
 CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { return GIVE(bytes, 80UL << 30); }
 
+static CUresult unsupported(void) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 // What cuda.core calls. It finds each function through this one, which prefers the newest version.
 CUresult cuGetProcAddress(const char *name, void **function, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult *status) {
   char newest[128];
   void *self = dlopen("libcuda.so.1", RTLD_NOW);
   snprintf(newest, sizeof newest, "%s_v2", name);
-  return GIVE(function, dlsym(self, newest) ?: dlsym(self, name));
+  return GIVE(function, dlsym(self, newest) ?: dlsym(self, name) ?: (void *)unsupported);
 }
 
 IGNORE(cuLibraryUnload, CUlibrary library)
