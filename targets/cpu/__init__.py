@@ -1,0 +1,1 @@
+"""The CPU back end: vectorised LLVM IR, compiled in this process by llvmlite."""

@@ -1,0 +1,110 @@
+"""The passes of the CPU back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import cf, func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.transforms.dead_code_elimination import dce
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.lowering.branches import SplitLoadsFromBranches
+from tilepipe.lowering.memory_plan import MemoryPlan, plan_memory
+from tilepipe.lowering.pipeliner import expand_loops, outline_loops, ring_loops
+from tilepipe.lowering.placement import place_memory
+from tilepipe.lowering.products import FuseAddIntoProduct
+from tilepipe.lowering.rewriting import apply_pattern
+from tilepipe.lowering.scheduler import ScheduleLoop
+from tilepipe.targets.cpu.buffers import assign_buffers, buffer_across_stages
+from tilepipe.targets.cpu.coalescing import coalesce, reads_of
+from tilepipe.targets.cpu.copies import queue_early_copies
+from tilepipe.targets.cpu.llvm import plain
+from tilepipe.targets.cpu.processors import Processor, processor_of
+from tilepipe.targets.cpu.products import patch_shape
+from tilepipe.targets.cpu.writer import KernelWriter
+from tilepipe.targets.gluon.predicates import PredicateCopies
+from tilepipe.targets.gpu.summary import note, summarize
+from tilepipe.targets.program import Program
+
+_LINE_BYTES = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuProgram(Program):
+    symbol: str
+    """`entry` with a prefix, so that a kernel called `memset` replaces nothing."""
+    processor: Processor
+    scratch_bytes: int
+    """For each thread."""
+    assertions: Sequence[cf.AssertOp]
+
+
+def lower(module: ModuleOp, default_depth: int) -> CpuProgram:
+    processor = processor_of(chip_of(module))
+    apply_pattern(FuseAddIntoProduct(), module)
+    dce(module)
+    apply_pattern(SplitLoadsFromBranches(), module)
+    outline_loops(module)
+    apply_pattern(ScheduleLoop(default_depth), module)
+    place_memory(module)
+    buffer_across_stages(module)
+    queue_early_copies(module)
+    ring_loops(module)
+    for dot in ops_of(module, tile.DotOp):
+        rows, columns = tile.shape_of(dot.result)
+        height, width = patch_shape(columns, processor)
+        note(dot, f"in registers, up to {min(rows, height)} x {width} sums at a time")
+    schedule = summarize(module)
+
+    expand_loops(module, merge_epilogue=True)
+    apply_pattern(PredicateCopies(), module)
+    dce(module)
+    (function,), (grid,) = ops_of(module, func.FuncOp), ops_of(module, tile.GridOp)
+    assign_buffers(grid)
+    coalesce(grid)
+    plan = _plan_memory(module)
+    offsets, scratch_bytes = _in_one_scratch(plan)
+
+    name = function.sym_name.data
+    symbol, writer = f"tilepipe_{plain(name)}", KernelWriter(function, processor, offsets)
+    return CpuProgram(
+        backend="cpu",
+        module=module,
+        source=f'target triple = "{plain(processor.triple)}"\n\n{writer.write(symbol)}',
+        entry=name,
+        schedule=[*schedule, *plan.report()],
+        symbol=symbol,
+        processor=processor,
+        scratch_bytes=scratch_bytes,
+        assertions=writer.assertions,
+    )
+
+
+def _plan_memory(module: ModuleOp) -> MemoryPlan:
+    """A nest reads its sources while it writes, so the plan is shown them being read after it."""
+    late_reads = []
+    for write in ops_of(module, tile.WriteOp):
+        for buffer, _ in reads_of(write):
+            late_reads.append(tile.ReadOp(buffer))
+            Rewriter.insert_op(late_reads[-1], InsertPoint.after(write))
+    plan = plan_memory(module)
+    plan.write_offsets()
+    for read in late_reads:
+        Rewriter.erase_op(read)
+    return plan
+
+
+def _in_one_scratch(plan: MemoryPlan) -> tuple[dict[SSAValue, int], int]:
+    """Each buffer's offset, with one scope after the other; and the size of them all."""
+    offsets, size = {}, 0
+    for scope in plan.scopes:
+        for buffer in scope.buffers:
+            assert buffer.offset is not None
+            offsets[buffer.value] = size + buffer.offset
+        size += scope.peak + -scope.peak % _LINE_BYTES
+    return offsets, size

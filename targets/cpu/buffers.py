@@ -1,0 +1,167 @@
+"""Gives a buffer to every tile that must outlast one loop nest.
+
+Afterwards each root directly follows its own copy of the ops that compute its tile, and those
+start from `tile.read` and `tile.load`. No other tile is left:
+
+    %x = tile.read %scores          %x = tile.read %scores
+    %y = math.exp %x                %y = math.exp %x
+    %s = tile.reduce "sum" %y       tile.write %y, %weights
+    tile.store %y, ...              %y1 = tile.read %weights
+                                    %s = tile.reduce "sum" %y1
+                                    tile.write %s, %sums
+                                    ...
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.dialects import memref, scf, ub
+from xdsl.dialects.builtin import MemRefType, StringAttr, f32, i32
+from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.lowering.tiles import TileBuilder
+from tilepipe.targets.cpu.fusion import VIEW_OPS, is_root, kept_tiles, producer, tiles_among
+
+
+def buffer_across_stages(root: Operation) -> None:
+    """Before `pipe-ring`, so that a tile on its way to a later stage gets a ring like a load's."""
+    for block in ops_of(root, pipe.BlockOp):
+        assert block.parent is not None
+        for result, value in zip(block.results, block.terminator.operands):
+            later = [
+                use
+                for use in result.uses
+                if isinstance(
+                    user := block.parent.find_ancestor_op_in_block(use.operation), pipe.BlockOp
+                )
+                and user.stage != block.stage
+            ]
+            if later and tile.is_tile(result):
+                buffer = _allocate(result, InsertPoint.before(block), block)
+                _write(value, buffer, block.terminator)
+                for use in later:
+                    use.operation.operands[use.index] = _read(buffer, use.operation)
+
+
+def assign_buffers(grid: tile.GridOp) -> None:
+    """After `pipe-expand`, and with no dead code left."""
+    start = grid.body.block
+    for op in list(grid.walk()):
+        if isinstance(op, scf.ForOp | scf.IfOp) and any(map(tile.is_tile, op.results)):
+            _pass_in_buffers(op, grid)
+    _view_tiles_not_buffers(grid)
+    kept, buffers = kept_tiles(grid), dict[SSAValue, SSAValue]()
+    originals = [op for op in grid.walk() if any(map(tile.is_tile, op.results))]
+    for op in list(grid.walk()):
+        if op.results and (value := op.results[0]) in kept:
+            buffer = _allocate(value, InsertPoint.at_start(start), op)
+            _give_own_ops(_write(value, buffer, op), buffers)
+            buffers[value] = buffer
+        elif is_root(op):
+            _give_own_ops(op, buffers)
+    for op in reversed(originals):
+        Rewriter.erase_op(op)
+
+
+def _allocate(like: SSAValue, point: InsertPoint, at: Operation) -> SSAValue:
+    scope = StringAttr(chip_of(at).role("value") or tile.LOCAL)
+    type_ = MemRefType(tile.element_of(like), tile.shape_of(like), memory_space=scope)
+    builder = FoldingBuilder(point, at.location)
+    return builder.result(memref.AllocOp([], [], type_), like.name_hint or "tile")
+
+
+def _read(buffer: SSAValue, before: Operation) -> SSAValue:
+    return TileBuilder.before(before).result(tile.ReadOp(buffer), buffer.name_hint)
+
+
+def _write(value: SSAValue, buffer: SSAValue, before: Operation) -> Operation:
+    return TileBuilder.before(before).insert(tile.WriteOp(value, buffer))
+
+
+def _pass_in_buffers(op: scf.ForOp | scf.IfOp, grid: tile.GridOp) -> None:
+    """Each tile that `op` carries or gives is written where it was yielded, and read from there."""
+    ends = [region.block.last_op for region in op.regions]
+    first_carried = len(op.operands) - len(op.results) if isinstance(op, scf.ForOp) else None
+    results: list[SSAValue | None] = []
+    for index, result in enumerate(op.results):
+        results.append(None)
+        if not tile.is_tile(result):
+            continue
+        buffer = _allocate(result, InsertPoint.at_start(grid.body.block), op)
+        if isinstance(op, scf.ForOp):
+            _write(op.iter_args[index], buffer, op)
+            assert op.body.block.first_op is not None
+            carried = _read(buffer, op.body.block.first_op)
+            op.body.block.args[index + 1].replace_all_uses_with(carried)
+        for end in filter(None, ends):
+            _write(end.operands[index], buffer, end)
+        after = FoldingBuilder(InsertPoint.after(op), op.location)
+        results[index] = after.result(tile.ReadOp(buffer), result.name_hint)
+
+    for end in filter(None, ends):
+        end.operands = _scalars(end.operands)
+    for argument in op.regions[0].block.args if first_carried is not None else ():
+        if tile.is_tile(argument):
+            argument.block.erase_arg(argument)
+    smaller = type(op).create(
+        operands=_scalars(op.operands),
+        result_types=[value.type for value in _scalars(op.results)],
+        attributes=op.attributes,
+        regions=[op.detach_region(region) for region in op.regions],
+        location=op.location,
+    )
+    scalars = iter(smaller.results)
+    Rewriter.replace_op(op, smaller, [value or next(scalars) for value in results])
+
+
+def _scalars(values: Sequence[SSAValue]) -> list[SSAValue]:
+    return [value for value in values if not tile.is_tile(value)]
+
+
+def _view_tiles_not_buffers(grid: tile.GridOp) -> None:
+    """Factors become tiles of the type that they are summed in, and only tiles have views."""
+    for op in list(grid.walk()):
+        builder = TileBuilder.before(op)
+        if isinstance(op, tile.DotOp):
+            element = f32 if tile.is_float(op.lhs) else i32
+            factors = [builder.cast(_as_tile(f, builder), element) for f in (op.lhs, op.rhs)]
+            op.operands = [*factors, op.addend]
+        elif isinstance(op, tile.ReadOp) and isinstance(op.buffer.owner, VIEW_OPS):
+            Rewriter.replace_op(op, [], [_as_tile(op.buffer, builder)])
+        elif isinstance(op, ub.PoisonOp) and tile.is_tile(op.results[0]):
+            Rewriter.replace_op(op, [], [builder.like(0, op.results[0])])
+    for op in list(grid.walk(reverse=True)):
+        if isinstance(op, (*VIEW_OPS, tile.ReadOp)) and not op.results[0].uses:
+            Rewriter.erase_op(op)
+
+
+def _as_tile(value: SSAValue, builder: FoldingBuilder) -> SSAValue:
+    match op := value.owner:
+        case _ if tile.is_tile(value):
+            return value
+        case tile.TransposeOp():
+            return builder.result(tile.TransposeOp(_as_tile(op.source, builder)), value.name_hint)
+        case tile.SliceOp():
+            whole = _as_tile(op.source, builder)
+            return builder.result(tile.SliceOp(whole, op.offsets, tile.shape_of(value)))
+    return builder.result(tile.ReadOp(value), value.name_hint)
+
+
+def _give_own_ops(root: Operation, buffers: dict[SSAValue, SSAValue]) -> None:
+    builder, copies = TileBuilder.before(root), dict[SSAValue, SSAValue]()
+
+    def copy(value: SSAValue) -> SSAValue:
+        if value in buffers and value not in copies:
+            copies[value] = _read(buffers[value], root)
+        elif value not in copies:
+            for operand in tiles_among(op := producer(value)):
+                copy(operand)
+            builder.insert_clone(op, copies)
+        return copies[value]
+
+    root.operands = [copy(value) if tile.is_tile(value) else value for value in root.operands]

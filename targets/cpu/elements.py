@@ -1,0 +1,101 @@
+"""Computes any run of a tile's elements from the ops that define the tile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from xdsl.ir import Operation, SSAValue
+
+from tilepipe.dialects import tile
+from tilepipe.targets.cpu import casts
+from tilepipe.targets.cpu.arithmetic import compute
+from tilepipe.targets.cpu.fusion import producer
+from tilepipe.targets.cpu.llvm import INT, WIDE, Function, Value
+from tilepipe.targets.cpu.processors import Processor
+from tilepipe.targets.cpu.views import Array, Run, View, Window
+
+
+@dataclass
+class Elements:
+    """What the code written so far has made of each value of the IR."""
+
+    code: Function
+    processor: Processor
+    scalars: dict[SSAValue, Value] = field(default_factory=dict)
+    arrays: dict[SSAValue, Array] = field(default_factory=dict)
+    buffers: dict[SSAValue, View] = field(default_factory=dict)
+    loads: dict[SSAValue, View | Window] = field(default_factory=dict)
+    slices: dict[Operation, list[Value]] = field(default_factory=dict)
+
+    def index(self, value: SSAValue) -> Value:
+        return self.scalars[value].to("sext", WIDE)
+
+    def window(self, op: tile.WindowOp) -> Window:
+        given = getattr(op, "fill", None)
+        fill = casts.constant(self.code, given.value.data if given else 0, tile.dtype_of(op.array))
+        offsets = [self.index(offset) for offset in op.offsets]
+        return self.arrays[op.array].window(offsets, op.window, fill, self.processor.has_masks)
+
+    def prepare(self, op: Operation) -> None:
+        """Write what every element of a tile has in common."""
+        if isinstance(op, tile.LoadOp):
+            self.loads[op.tile] = self.window(op)
+        elif isinstance(op, tile.SliceOp):
+            # A part must lie inside its tile. One that does not is moved there.
+            sizes = zip(op.offsets, tile.shape_of(op.source), tile.shape_of(op.result))
+            self.slices[op] = [
+                self.index(offset).at_least(0).at_most(whole - part)
+                for offset, whole, part in sizes
+            ]
+
+    def view(self, value: SSAValue) -> View:
+        """Where a factor is."""
+        op = producer(value)
+        if isinstance(op, tile.TransposeOp):
+            return self.view(op.source).transposed()
+        if isinstance(op, tile.SliceOp):
+            return self.view(op.source).part(self.slices[op], len(op.offsets))
+        return self.buffers[op.operands[0]]
+
+    def vector(self, value: SSAValue, run: Run) -> Value:
+        return self._vector(value, run, {})
+
+    def _vector(self, value: SSAValue, run: Run, known: dict[object, Value]) -> Value:
+        if not tile.is_tile(value):
+            return self.scalars[value]
+        if (value, run) not in known:
+            known[value, run] = self._compute(producer(value), run, known).splat(run.lanes)
+        return known[value, run]
+
+    def _compute(self, op: Operation, run: Run, known: dict[object, Value]) -> Value:
+        if isinstance(op, tile.ReadOp):
+            return self.buffers[op.buffer].load(run)
+        if isinstance(op, tile.LoadOp):
+            return self.loads[op.tile].load(run)
+        if isinstance(op, tile.IotaOp):
+            first = self.code.wide(run.index[0]).to("trunc", INT)
+            return self.code.numbers(range(run.lanes), INT) + first
+        source_run = self._run_in_source(op, run)
+        if source_run is not None:
+            return self._vector(op.operands[0], source_run, known)
+        operands = [self._vector(operand, run, known) for operand in op.operands]
+        return compute(op, operands, self.code, self.processor)
+
+    def _run_in_source(self, op: Operation, run: Run) -> Run | None:
+        """For the ops that only move elements."""
+        index, axis, lanes = run
+        match op:
+            case tile.TransposeOp():
+                return Run(index[::-1], len(index) - 1 - axis, lanes)
+            case tile.SliceOp():
+                return Run(tuple(o + i for o, i in zip(self.slices[op], index)), axis, lanes)
+            case tile.ExpandOp():
+                rest = index[: op.along] + index[op.along + 1 :]
+                return Run(rest, max(axis - (op.along <= axis), 0), lanes)
+            case tile.BroadcastOp():
+                shape = tile.shape_of(op.source)
+                added = len(index) - len(shape)
+                own = tuple(i if size > 1 else 0 for i, size in zip(index[added:], shape))
+                varies = axis >= added and shape[axis - added] > 1
+                return Run(own, axis - added, lanes) if varies else Run(own, 0, 1)
+        return None

@@ -1,0 +1,107 @@
+"""Compiles LLVM IR to object code, and loads that into this process."""
+
+from __future__ import annotations
+
+import os
+import threading
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from tilepipe.errors import Error
+from tilepipe.targets.gpu import cache as disk
+
+if TYPE_CHECKING:
+    from tilepipe.targets.cpu.processors import Processor
+
+LOCK = threading.RLock()
+"""Held while LLVM works, and across a fork, so that a child never finds LLVM half way."""
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LOCK.acquire, after_in_parent=LOCK.release, after_in_child=LOCK.release
+    )
+
+
+@cache
+def binding() -> Any:
+    with LOCK:
+        try:
+            import llvmlite.binding as llvm
+        except ImportError:
+            raise Error("the CPU back end needs llvmlite; `pip install llvmlite`") from None
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        return llvm
+
+
+def llvm_version() -> int:
+    return int(binding().llvm_version_info[0])
+
+
+def _machine(triple: str, cpu: str = "", features: str = "") -> Any:
+    try:
+        target = binding().Target.from_triple(triple)
+    except RuntimeError:
+        raise Error(
+            f"this llvmlite cannot compile for {triple!r}; use an x86_64 or aarch64 mtriple"
+        ) from None
+    return target.create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+
+
+def assembly(source: str, triple: str, cpu: str, features: str) -> str:
+    with LOCK:
+        return str(_machine(triple, cpu, features).emit_assembly(binding().parse_assembly(source)))
+
+
+def build(source: str, processor: Processor) -> bytes:
+    llvm = binding()
+    key = ["cpu", llvm.llvm_version_info, processor.triple, processor.cpu, source]
+    if (entry := disk.load(key)) is not None:
+        return entry[1]
+    with LOCK:
+        machine = _machine(processor.triple, processor.cpu)
+        try:
+            module = llvm.parse_assembly(source, llvm.create_context())
+            module.verify()
+        except RuntimeError as error:
+            raise Error(f"this is not valid LLVM IR: {error}") from None
+        module.triple, module.data_layout = processor.triple, str(machine.target_data)
+        _optimize(module, machine)
+        code: bytes = machine.emit_object(module)
+        module.close()
+    disk.store(key, {}, code)
+    return code
+
+
+def _optimize(module: Any, machine: Any) -> None:
+    """The source is vectorised and unrolled already."""
+    llvm = binding()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    with llvm.create_pass_builder(machine, options) as builder:
+        with builder.getModulePassManager() as passes:
+            passes.run(module, builder)
+
+
+class Library:
+    """Object code in this process's memory, where it stays for as long as this object does."""
+
+    def __init__(self, code: bytes) -> None:
+        llvm = binding()
+        with LOCK:
+            machine = _machine(llvm.get_process_triple())
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        with LOCK:
+            address: int = self._engine.get_function_address(name)
+        if not address:
+            raise Error(f"the source defines no function @{name}")
+        return address
+
+    def keep_forever(self) -> None:
+        """For code that threads may still be running while Python shuts down."""
+        self._engine.detach()

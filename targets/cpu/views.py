@@ -1,0 +1,172 @@
+"""Where a tile's elements are: in a buffer, or in a window that may reach outside its array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+
+from tilepipe.targets.cpu.casts import IN_MEMORY, from_memory, to_memory
+from tilepipe.targets.cpu.llvm import BOOL, INT, WIDE, Index, Value, Variable
+
+
+class Run(NamedTuple):
+    """The elements of one vector: `lanes` neighbours along `axis`, from `index` on."""
+
+    index: tuple[Index, ...]
+    axis: int
+    lanes: int
+
+    def at(self, axis: int, position: Index) -> Run:
+        return self._replace(index=(*self.index[:axis], position, *self.index[axis + 1 :]))
+
+
+@dataclass(frozen=True)
+class View:
+    """Strided memory, all of which may be accessed."""
+
+    start: Value
+    dtype: str
+    strides: tuple[Index, ...]
+
+    @staticmethod
+    def dense(start: Value, dtype: str, shape: Sequence[int]) -> View:
+        return View(start, dtype, tuple(math.prod(shape[n + 1 :]) for n in range(len(shape))))
+
+    def address(self, index: Sequence[Index]) -> Value:
+        address = self.start
+        for position, stride in zip(index, self.strides):
+            if position != 0:
+                address = address.offset(position * stride, IN_MEMORY[self.dtype])
+        return address
+
+    def part(self, offsets: Sequence[Index], rank: int) -> View:
+        """From `offsets` on, along the last `rank` axes."""
+        return View(self.address(offsets), self.dtype, self.strides[len(self.strides) - rank :])
+
+    def transposed(self) -> View:
+        return replace(self, strides=self.strides[::-1])
+
+    def load(self, run: Run) -> Value:
+        if not self._is_contiguous(run):
+            return self.load_where(run, self._all(run), None)
+        loaded = self.address(run.index).load(IN_MEMORY[self.dtype], run.lanes)
+        return from_memory(loaded, self.dtype)
+
+    def store(self, run: Run, value: Value) -> None:
+        if self._is_contiguous(run):
+            self.address(run.index).store(to_memory(value))
+        else:
+            self.store_where(run, self._all(run), value)
+
+    def load_where(self, run: Run, mask: Value, fill: Value | None) -> Value:
+        """Of several lanes."""
+        code, element = self.start.code, IN_MEMORY[self.dtype]
+        other = to_memory(fill).splat(run.lanes) if fill else code.constant(0, element, run.lanes)
+        name = "load" if self._is_contiguous(run) else "gather"
+        operands = [self._addresses(run), "i32 1", mask, other]
+        return from_memory(
+            code.call(f"llvm.masked.{name}", operands, element, run.lanes), self.dtype
+        )
+
+    def store_where(self, run: Run, mask: Value, value: Value) -> None:
+        name = "store" if self._is_contiguous(run) else "scatter"
+        operands = [to_memory(value), self._addresses(run), "i32 1", mask]
+        self.start.code.call(f"llvm.masked.{name}", operands)
+
+    def _is_contiguous(self, run: Run) -> bool:
+        return run.lanes == 1 or self.strides[run.axis] == 1
+
+    def _all(self, run: Run) -> Value:
+        return self.start.code.constant(1, BOOL, run.lanes)
+
+    def _addresses(self, run: Run) -> Value:
+        first = self.address(run.index)
+        if self._is_contiguous(run):
+            return first
+        steps = first.code.numbers(range(run.lanes), WIDE) * self.strides[run.axis]
+        return first.offset(steps, IN_MEMORY[self.dtype])
+
+
+@dataclass(frozen=True)
+class Array:
+    view: View
+    sizes: tuple[Value, ...]
+
+    def window(
+        self, offsets: Sequence[Value], shape: Sequence[int], fill: Value, has_masks: bool
+    ) -> Window:
+        """It covers the last axes. Where an earlier offset is outside, it has no element inside."""
+        leading = len(offsets) - len(shape)
+        sizes = list(self.sizes[leading:])
+        for offset, size in zip(offsets[:leading], self.sizes):
+            sizes[0] = sizes[0].unless(offset.compare("uge", size), 0)
+        view = self.view.part(offsets, len(shape))
+        return Window(view, tuple(shape), tuple(offsets[leading:]), tuple(sizes), fill, has_masks)
+
+
+@dataclass(frozen=True)
+class Window:
+    """Elements outside the array read as `fill`, and their memory is never touched."""
+
+    view: View
+    shape: tuple[int, ...]
+    offsets: tuple[Value, ...]
+    sizes: tuple[Value, ...]
+    fill: Value
+    has_masks: bool
+
+    def transposed(self) -> Window:
+        flipped = {name: getattr(self, name)[::-1] for name in ("shape", "offsets", "sizes")}
+        return replace(self, view=self.view.transposed(), **flipped)
+
+    def is_inside(self) -> Value:
+        return self._holds([0] * len(self.shape), self.shape)
+
+    def _holds(self, index: Sequence[Index], shape: Sequence[int]) -> Value:
+        tests = []
+        for offset, position, length, size in zip(self.offsets, index, shape, self.sizes):
+            room = size if length == 1 else (size - (length - 1)).at_least(0)
+            tests.append((offset + position).compare("ult", room))
+        return reduce(Value.__and__, tests)
+
+    def _holds_run(self, run: Run) -> Value:
+        return self._holds(run.index, [run.lanes if n == run.axis else 1 for n in self._axes])
+
+    @property
+    def _axes(self) -> range:
+        return range(len(self.shape))
+
+    def _mask(self, run: Run) -> Value:
+        """Positions that are negative or wrap are, without a sign, above every size."""
+        size = self.sizes[run.axis]
+        for axis in self._axes:
+            if axis != run.axis:
+                position = self.offsets[axis] + run.index[axis]
+                size = size.unless(position.compare("uge", self.sizes[axis]), 0)
+        first = (self.offsets[run.axis] + run.index[run.axis]).to("trunc", INT)
+        positions = size.code.numbers(range(run.lanes), INT) + first
+        return positions.compare("ult", size.to("trunc", INT))
+
+    def load(self, run: Run) -> Value:
+        if self.has_masks and run.lanes > 1:
+            return self.view.load_where(run, self._mask(run), self.fill)
+        loaded = Variable(self.fill.splat(run.lanes))
+        for is_inside in self.fill.code.either(self._holds_run(run)):
+            if is_inside:
+                loaded.set(self.view.load(run))
+            elif run.lanes > 1:
+                loaded.set(self.view.load_where(run, self._mask(run), self.fill))
+        return loaded.get()
+
+    def store(self, run: Run, value: Value) -> None:
+        if self.has_masks and run.lanes > 1:
+            self.view.store_where(run, self._mask(run), value)
+            return
+        for is_inside in value.code.either(self._holds_run(run)):
+            if is_inside:
+                self.view.store(run, value)
+            elif run.lanes > 1:
+                self.view.store_where(run, self._mask(run), value)

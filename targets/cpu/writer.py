@@ -1,0 +1,252 @@
+"""Translates a kernel whose tiles have their buffers into one LLVM function."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
+
+from xdsl.dialects import cf, func, memref, scf
+from xdsl.ir import Block, Operation, SSAValue
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import Error
+from tilepipe.lowering.tiles import splat_of
+from tilepipe.targets.cpu import casts, frames
+from tilepipe.targets.cpu.arithmetic import compute
+from tilepipe.targets.cpu.copies import Transfer
+from tilepipe.targets.cpu.elements import Elements
+from tilepipe.targets.cpu.fusion import grain_of, last_long_axis, producer, window_grain
+from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Function, Value, Variable, plain
+from tilepipe.targets.cpu.nests import Nests
+from tilepipe.targets.cpu.processors import Processor
+from tilepipe.targets.cpu.products import Product
+from tilepipe.targets.cpu.views import Run, View, Window
+from tilepipe.targets.gpu.summary import where
+
+_BAND = 4
+"""Blocks with products are run in bands this high, so that neighbours find their factors cached."""
+
+
+class KernelWriter:
+    def __init__(
+        self, function: func.FuncOp, processor: Processor, offsets: Mapping[SSAValue, int]
+    ) -> None:
+        self._function, self._processor, self._offsets = function, processor, offsets
+        self._code = code = Function()
+        self._elements = Elements(code, processor)
+        self._scalars = self._elements.scalars
+        self._nests = Nests(code, processor.lanes)
+        self.assertions: list[cf.AssertOp] = []
+        self._pending: list[tuple[Transfer, int]] = []
+        """The copies that are issued and not done, each with the count of commits since."""
+
+    def write(self, name: str) -> str:
+        frames.unpack(self._function, self._parameter("frame"), self._elements)
+        self._block(self._function.body.block)
+        self._code.line("unreachable")
+        bits = self._processor.lanes * 32
+        attributes = (
+            f'nounwind "tune-cpu"="{plain(self._processor.tuning)}" '
+            f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+        )
+        return frames.CONVENTION + self._code.text(
+            f'i64 @"{name}"({frames.PARAMETERS}) {attributes}'
+        )
+
+    def _parameter(self, name: str, type_: str = POINTER) -> Value:
+        return Value(self._code, f"%{name}", type_)
+
+    def _block(self, block: Block, results: Sequence[Variable] = ()) -> None:
+        for op in block.ops:
+            if isinstance(op, scf.YieldOp):
+                for variable, value in zip(results, op.operands):
+                    variable.set(self._scalars[value])
+            elif not isinstance(op, func.ReturnOp | memref.DeallocOp):
+                self._op(op)
+
+    def _region(self, block: Block, results: Sequence[Variable] = ()) -> None:
+        outer, self._pending = self._pending, []
+        self._block(block, results)
+        self._finish_copies()
+        self._pending = outer
+
+    def _op(self, op: Operation) -> None:
+        elements = self._elements
+        match op:
+            case tile.GridOp():
+                self._grid(op)
+            case scf.ForOp() | scf.IfOp():
+                self._control(op)
+            case cf.AssertOp():
+                self._assert(op)
+            case pipe.AsyncOp():
+                self._block(op.body.block)
+            case pipe.CommitOp():
+                self._pending = [(transfer, age + 1) for transfer, age in self._pending]
+            case pipe.WaitOp():
+                self._finish_copies(op.count.value.data + 1)
+            case tile.CopyOp():
+                self._copy(op)
+            case tile.WriteOp():
+                self._code.comment(f"{op.buffer.name_hint}, from {where(op)}")
+                self._write(op.tile, elements.buffers[op.buffer])
+            case tile.UpdateOp():
+                self._code.comment(f"{op.name} to {tile.name_of(op.array)}, from {where(op)}")
+                self._update(op)
+            case memref.AllocOp():
+                start = self._parameter("scratch").offset(self._offsets[op.memref])
+                dtype, shape = tile.dtype_of(op.memref), tile.shape_of(op.memref)
+                elements.buffers[op.memref] = View.dense(start, dtype, shape)
+            case pipe.SlotOp():
+                slot = self._scalars[op.trip].apply("urem", op.versions).to("zext", WIDE)
+                ring = elements.buffers[op.ring]
+                elements.buffers[op.slot] = ring.part([slot], len(ring.strides) - 1)
+            case _ if any(map(tile.is_tile, op.results)):
+                elements.prepare(op)
+            case _:
+                self._scalar(op)
+
+    def _scalar(self, op: Operation) -> None:
+        scalars, origin = self._scalars, Run((0,), 0, 1)
+        match op:
+            case memref.DimOp():
+                sizes = self._elements.arrays[op.source].sizes
+                scalars[op.result] = sizes[int(splat_of(op.index) or 0)].to("trunc", INT)
+            case memref.LoadOp():
+                scalars[op.res] = self._element(op).load(origin)
+            case memref.StoreOp():
+                self._element(op).store(origin, scalars[op.value])
+            case tile.ReduceOp():
+                source = partial(self._elements.vector, op.source)
+                shape = tile.shape_of(op.source)
+                self._nests.reduce(
+                    op.kind.data,
+                    shape,
+                    0,
+                    source,
+                    lambda _, total: scalars.update({op.result: total}),
+                )
+            case _:
+                operands = [scalars[value] for value in op.operands if value in scalars]
+                result = compute(op, operands, self._code, self._processor)
+                scalars[op.results[0]] = result
+
+    def _element(self, op: memref.LoadOp | memref.StoreOp) -> Window:
+        zero = casts.constant(self._code, 0, tile.dtype_of(op.memref))
+        indices = [self._elements.index(index) for index in op.indices]
+        return self._elements.arrays[op.memref].window(indices, (1,), zero, False)
+
+    def _assert(self, op: cf.AssertOp) -> None:
+        if op.parent_op() is not self._function:
+            raise Error("an assertion must come before the grid; move it there", place_of(op))
+        self.assertions.append(op)
+        with self._code.when(~self._scalars[op.arg]):
+            self._code.leave(self._code.wide(-len(self.assertions)))
+
+    def _grid(self, op: tile.GridOp) -> None:
+        extents = [self._elements.index(extent).at_least(0) for extent in op.extents]
+        first, last = self._parameter("first", WIDE), self._parameter("last", WIDE)
+        count = reduce(operator.mul, extents)
+        is_banded = any(isinstance(inner, tile.DotOp) for inner in op.walk())
+        for number in self._code.range(first, count.at_most(last)):
+            point = (_in_bands if is_banded else _by_rows)(self._code.wide(number), extents)
+            self._scalars.update(zip(op.body.block.args, (n.to("trunc", INT) for n in point)))
+            self._region(op.body.block)
+        self._code.leave(count)
+
+    def _control(self, op: scf.ForOp | scf.IfOp) -> None:
+        code, scalars = self._code, self._scalars
+        if any(isinstance(inner, pipe.WaitOp | pipe.CommitOp) for inner in op.walk()):
+            self._finish_copies()
+        if isinstance(op, scf.IfOp):
+            results = [Variable(casts.constant(code, 0, tile.dtype_of(r))) for r in op.results]
+            for holds in code.either(scalars[op.cond]):
+                for block in (op.true_region if holds else op.false_region).blocks:
+                    self._region(block, results)
+        else:
+            results = [Variable(scalars[value]) for value in op.iter_args]
+            start, stop, step = map(self._elements.index, (op.lb, op.ub, op.step))
+            counter, *carried = op.body.block.args
+            for position in code.range(start, stop.unless(step < 1, start), step):
+                scalars[counter] = code.wide(position).to("trunc", INT)
+                scalars.update(zip(carried, (variable.get() for variable in results)))
+                self._region(op.body.block, results)
+        scalars.update(zip(op.results, (variable.get() for variable in results)))
+
+    def _copy(self, op: tile.CopyOp) -> None:
+        self._code.comment(f"load from {tile.name_of(op.array)}, from {where(op)}")
+        condition = self._scalars[op.condition] if op.condition else None
+        target = self._elements.buffers[op.buffer]
+        transfer = Transfer(op, self._elements.window(op), target, condition, self._nests)
+        if isinstance(op.parent_op(), pipe.AsyncOp) and transfer.is_divisible:
+            self._pending.append((transfer, 0))
+        else:
+            transfer.finish()
+
+    def _finish_copies(self, least_age: int = 0) -> None:
+        for transfer, age in self._pending:
+            if age >= least_age:
+                transfer.finish()
+        self._pending = [(transfer, age) for transfer, age in self._pending if age < least_age]
+
+    def _write(self, value: SSAValue, target: View) -> None:
+        elements, shape = self._elements, tile.shape_of(value)
+        match op := producer(value):
+            case tile.DotOp():
+                addend = None if splat_of(op.addend) == 0 else partial(elements.vector, op.addend)
+                sizes = (shape[0], shape[1], tile.shape_of(op.lhs)[1])
+                factors = elements.view(op.lhs), elements.view(op.rhs)
+                transfers, self._pending = [transfer for transfer, _ in self._pending], []
+                Product(*factors, addend, target, sizes, self._processor).write(transfers)
+            case tile.ReduceOp():
+                source, whole = partial(elements.vector, op.source), tile.shape_of(op.source)
+                self._nests.reduce(op.kind.data, whole, op.along, source, target.store)
+            case tile.ScanOp():
+                self._nests.scan(shape, op.along, partial(elements.vector, op.source), target)
+            case _:
+                grains = grain_of(value), last_long_axis(shape)
+                self._nests.move(shape, partial(elements.vector, value), target.store, grains)
+
+    def _update(self, op: tile.UpdateOp) -> None:
+        window, source = self._elements.window(op), partial(self._elements.vector, op.tile)
+        grains = grain_of(op.tile), window_grain(op)
+        if isinstance(op, tile.StoreOp):
+            self._nests.move(op.window, source, window.store, grains)
+            return
+        dtype = tile.dtype_of(op.array)
+        wide = "float32" if tile.is_float(op.array) else "int32"
+
+        def add(run: Run, value: Value) -> None:
+            a, b = (casts.cast(x, dtype, wide, self._processor) for x in (window.load(run), value))
+            window.store(run, casts.cast(a + b, wide, dtype, self._processor))
+
+        # One lock for a whole tile costs far less than an atomic instruction for each element.
+        lock = self._parameter("lock")
+        with self._code.repeat() as loop:
+            taken = self._code.emit(f"atomicrmw xchg {lock}, i64 1 acquire", WIDE)
+            loop.only_while(taken.compare("ne", 0))
+            self._processor.pause(self._code)
+        self._nests.move(op.window, source, add, grains)
+        self._code.line(f"store atomic i64 0, {lock} release, align 8")
+
+
+def _by_rows(number: Value, extents: Sequence[Value]) -> list[Value]:
+    """The last axis is the fastest, as in the arrays that most kernels walk over."""
+    point = []
+    for extent in extents[:0:-1]:
+        point.append(number.apply("urem", extent))
+        number = number.apply("udiv", extent)
+    return [number, *point[::-1]]
+
+
+def _in_bands(number: Value, extents: Sequence[Value]) -> list[Value]:
+    if len(extents) == 1:
+        return [number]
+    rows, columns = extents[:2]
+    plane, number = _by_rows(number, [number, rows * columns])
+    band, number = _by_rows(number, [number, columns * _BAND])
+    top = band * _BAND
+    column, row = _by_rows(number, [number, (rows - top).at_most(_BAND)])
+    return [top + row, column, plane][: len(extents)]
