@@ -18,6 +18,8 @@ class Config(NamedTuple):
 
 
 CONFIGS = [Config((128, 128, 32), 4, 4), Config((128, 256, 64), 3, 8)]
+GOAL = 1.1
+"""The most instructions that a main loop may have for each of the peer's."""
 TARGETS = {80: "nvidia/nvidia-a100", 90: "nvidia/nvidia-h100"}
 
 

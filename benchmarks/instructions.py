@@ -12,15 +12,9 @@ import numpy as np
 import triton
 
 from benchmarks import triton_matmul
-from benchmarks.configs import CONFIGS, TARGETS, print_table
+from benchmarks.configs import CONFIGS, GOAL, TARGETS, print_table
 from benchmarks.sass import main_loop
 from examples.matmul import matmul
-
-GOAL = 1.1
-
-
-def per_product(loop):
-    return len(loop.instructions) / loop.products
 
 
 def count(loop):
@@ -42,7 +36,7 @@ def main():
             names = ["gemm", "gemm_desc"] if arch >= 90 else ["gemm"]
             cubins = (triton_matmul.compile_offline(peers[n], arch, config).kernel for n in names)
             theirs = [main_loop(cubin) for cubin in cubins]
-            ratios = [per_product(ours) / per_product(loop) for loop in theirs]
+            ratios = [ours.cost / loop.cost for loop in theirs]
             opcode = "UTMALDG" if arch >= 90 else "LDGSTS"
             # The goal is against the peer that uses the same copy engine.
             holds &= ratios[-1] <= GOAL and ours.count(opcode) > 0

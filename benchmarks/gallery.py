@@ -1,0 +1,192 @@
+"""Compiles each kernel of the gallery beside its plain-Triton peer, and compares their main loops.
+
+    python -m benchmarks.gallery [KERNEL ...] [--arch 90] [--set depth=4 bk=32] [--print]
+
+These are counts in compiled code, not speeds. The exit status is 1 if a goal is missed.
+"""
+
+import argparse
+import ast
+import warnings
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import triton
+
+import tilepipe as tp
+from benchmarks import sass
+from benchmarks.configs import GOAL, TARGETS, print_table
+from benchmarks.gallery_cases import CASES
+from benchmarks.triton_gallery import PEERS
+from tilepipe import emitted
+from tilepipe.sim.gpu.memory import GlobalArray
+from tilepipe.sim.gpu.order import Clock
+from tilepipe.targets.gpu import toolchain
+
+HEADING = [
+    *("kernel", "arch", "peer", "instructions", "MMAs", "ratio", "to other peers"),
+    *("spills", "sync tile loads", "shared bytes", "registers", "misses"),
+]
+_LOADS = "LDG|LDGSTS|UTMALDG"
+
+
+@dataclass(frozen=True)
+class Figures:
+    loop: sass.Loop
+    shared_bytes: int
+    registers: int
+
+    @staticmethod
+    def of(cubin, shared_bytes):
+        """A kernel with no product has a main loop for each pass over its rows."""
+        if sass.inner_loops(cubin):
+            loop = sass.main_loop(cubin)
+        else:
+            passes = sass.inner_loops(cubin, _LOADS)
+            loop = sass.Loop([text for loop in passes for text in loop.instructions])
+        return Figures(loop, shared_bytes, sass.registers(cubin))
+
+    def tile_loads(self, has_table):
+        """An entry of a table is a load of 32 bits, which no tile here is."""
+        scalars = self.loop.count(r"LDG\.E(\.CONSTANT)?(?= )") if has_table else 0
+        return self.loop.synchronous_loads - scalars
+
+
+def _compile_peers(name, arch, constants, arrays, warps):
+    """Their figures by form. The goals are against the first, which has our copy engine."""
+    tensors = [GlobalArray("", x, Clock(), n, is_written=False) for n, x in enumerate(arrays)]
+    forms = [form for form in PEERS[name] if form != "TMA" or arch >= 90]
+    figures = {}
+    for form in sorted(forms, key=lambda form: form != "TMA"):
+        compiled = PEERS[name][form](SimpleNamespace(**constants), *tensors).compile(arch, warps)
+        figures[form] = Figures.of(compiled.kernel, compiled.metadata.shared)
+    return figures
+
+
+def _overlap(program, ours, peer):
+    """A line on whether a product runs during the softmax, and whether that meets the goal."""
+    source = toolchain.triton_source(program, emitted.execute(program.source))
+    ptx = triton.compile(source, *toolchain.triton_options(program)).asm["ptx"]
+    notes = sass.serialisation_notes(ptx)
+    line = (
+        f"a wgmma is in flight during {ours.overlap:.0%} of the softmax's EX2s, and in the peer "
+        f"during {peer.overlap:.0%}; ptxas's serialisation notes: {', '.join(notes) or 'none'}"
+    )
+    return line, ours.overlap > 0.5 >= peer.overlap and not notes
+
+
+def compare(name, arch, changes, options):
+    """A row of the table, remarks on it, and both sides' figures."""
+    case = CASES[name]
+    constants = case.constants(**changes)
+    arrays = case.arguments(16, **constants)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", tp.PerformanceWarning)
+        k = case.kernel.compile(*arrays, target=TARGETS[arch], **constants, **options)
+    remarks = [str(warning.message).splitlines()[0] for warning in caught]
+    ours = Figures.of(k.binary, k._variant.binary.shared_bytes)
+    peers = _compile_peers(name, arch, constants, arrays, k._program.num_warps)
+    form, peer = next(iter(peers.items()))
+
+    has_products, has_table = ours.loop.products > 0, any(x.dtype == np.int32 for x in arrays)
+    ratios = {
+        form: ours.loop.cost / other.loop.cost
+        if has_products
+        else len(ours.loop.instructions) / len(other.loop.instructions)
+        for form, other in peers.items()
+    }
+    goals = {
+        "products": has_products == (peer.loop.products > 0),
+        "ratio": not has_products or ratios[form] <= GOAL,
+        "spills": not ours.loop.spills,
+        "loads": not has_products or not ours.tile_loads(has_table),
+        "shared": ours.shared_bytes <= peer.shared_bytes,
+    }
+    shapes = [" and ".join(sorted(set(side.loop.product_shapes))) for side in (ours, peer)]
+    if shapes[0] != shapes[1]:
+        remarks.append(f"the MMAs differ: {shapes[0] or 'none'}, against {shapes[1]} in the peer")
+    if name == "flash_attention" and arch == 90:
+        line, goals["overlap"] = _overlap(k._program, ours.loop, peer.loop)
+        remarks.append(line)
+
+    def both(figure):
+        return f"{figure(ours)} / {figure(peer)}"
+
+    row = [
+        form,
+        both(lambda side: len(side.loop.instructions)),
+        both(lambda side: side.loop.products),
+        f"{ratios.pop(form):.2f}{'*' * (shapes[0] != shapes[1])}",
+        ", ".join(f"{other} {ratio:.2f}" for other, ratio in ratios.items()),
+        both(lambda side: side.loop.spills),
+        both(lambda side: side.tile_loads(has_table)),
+        both(lambda side: side.shared_bytes),
+        both(lambda side: side.registers),
+        ", ".join(goal for goal, holds in goals.items() if not holds),
+    ]
+    return row, remarks, {"tilepipe": ours, f"peer ({form})": peer}
+
+
+def _setting(text):
+    name, _, value = text.partition("=")
+    try:
+        return name, ast.literal_eval(value)
+    except SyntaxError:
+        raise ValueError(text) from None
+
+
+def _parse(arguments):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("kernels", nargs="*", metavar="KERNEL", help=", ".join(CASES))
+    parser.add_argument("--arch", nargs="+", type=int, choices=TARGETS, default=list(TARGETS))
+    parser.add_argument(
+        "--set",
+        nargs="+",
+        type=_setting,
+        default=[],
+        metavar="NAME=VALUE",
+        help="constants, or options of compile",
+    )
+    parser.add_argument("--print", action="store_true", help="show both main loops")
+    parsed = parser.parse_args(arguments)
+    if unknown := set(parsed.kernels) - set(CASES):
+        parser.error(f"no kernel {min(unknown)}; choose from {', '.join(CASES)}")
+    return parsed
+
+
+def _runs(parsed):
+    """Each row's label, and the arguments of `compare`."""
+    for name in parsed.kernels or CASES:
+        changes = {key: value for key, value in parsed.set if key in CASES[name].constants()}
+        options = {key: value for key, value in parsed.set if key not in changes}
+        for arch in parsed.arch:
+            yield name, (name, arch, changes, options)
+            if (name, arch) == ("matmul", 90) and "warp_specialize" not in options:
+                specialised = options | {"warp_specialize": True}
+                yield "matmul, warp-specialised", (name, arch, changes, specialised)
+
+
+def main(arguments=None):
+    parsed, rows, notes = _parse(arguments), [], []
+    for label, run in _runs(parsed):
+        arch = f"sm_{run[1]}"
+        try:
+            row, remarks, sides = compare(*run)
+        except tp.Error as error:
+            row, remarks, sides = [""] * (len(HEADING) - 3) + ["compiling"], [str(error)], {}
+        rows.append([label, arch, *row])
+        notes += [f"- {label} on {arch}: {remark}" for remark in remarks]
+        for side, figures in sides.items() if parsed.print else ():
+            print(f"{label} on {arch}, {side}:", *figures.loop.instructions, sep="\n    ")
+    print(f"Triton {triton.__version__}. Counts are tilepipe's / the peer's, in the main loop.")
+    print("The ratio is of instructions for equal MMA work; a * says that the MMAs differ.\n")
+    print_table(HEADING, rows)
+    print("", *notes, sep="\n")
+    return int(any(row[-1] for row in rows))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
