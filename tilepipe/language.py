@@ -14,8 +14,11 @@ class OutsideKernelError(Error):
         super().__init__(f"tp.{name} works only inside a function marked with @tp.kernel")
 
 
-def grid(*extents: int) -> Iterable[Any]:
-    """Independent blocks in 1 to 3 dimensions. With one it yields a plain index."""
+def grid(*extents: int, virtual_threads: int | None = None) -> Iterable[Any]:
+    """Independent blocks in 1 to 3 dimensions. With one it yields a plain index.
+
+    On Ascend each core interleaves `virtual_threads` blocks. Other targets ignore it.
+    """
     raise OutsideKernelError("grid")
 
 
@@ -44,7 +47,7 @@ def load(
     """The tile at `offsets`, one per axis; `shape` covers the last axes.
 
     Elements outside the array read as `fill`. `scope` is a VirtualDevice, or a name such as
-    "shared" or "local" (registers).
+    "shared" or "local" (registers). `array` may also be a tile, which the part must lie inside.
     """
     raise OutsideKernelError("load")
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 
 from tilepipe import dtypes
+from tilepipe.cli.uses import Uses, positional
 from tilepipe.errors import Error
 from tilepipe.frontend.source import FunctionSource
 from tilepipe.runtime.arrays import Array, row_major
@@ -19,12 +20,12 @@ _DEFAULT_SIZE = 256
 def example_arguments(
     source: FunctionSource, given: Mapping[str, str], dtype: str
 ) -> dict[str, Example]:
-    parameters = source.definition.args
+    uses = Uses(source)
     return {
         parameter.arg: _parse(parameter.arg, given[parameter.arg])
         if parameter.arg in given
-        else _guess(parameter, source.definition, dtype)
-        for parameter in (*parameters.posonlyargs, *parameters.args)
+        else _guess(parameter, uses, dtype)
+        for parameter in positional(source.definition)
     }
 
 
@@ -54,33 +55,12 @@ def _parse(name: str, text: str) -> Example:
     )
 
 
-def _guess(parameter: ast.arg, definition: ast.FunctionDef, dtype: str) -> Example:
+def _guess(parameter: ast.arg, uses: Uses, dtype: str) -> Example:
     """A number if it is annotated as one or used in arithmetic; else a contiguous array."""
-
-    def is_it(node: ast.AST) -> bool:
-        return isinstance(node, ast.Name) and node.id == parameter.arg
-
-    def mentions(node: ast.AST) -> bool:
-        return any(map(is_it, ast.walk(node)))
-
+    name = parameter.arg
     if isinstance(parameter.annotation, ast.Name) and parameter.annotation.id in ("int", "float"):
         return 1 if parameter.annotation.id == "int" else 1.0
-    rank, is_index, is_number = 0, False, False
-    for node in ast.walk(definition):
-        match node:
-            case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name), args=[first, *rest]):
-                if name in ("load", "store") and rest:
-                    if is_it(first):
-                        rank = len(rest[0].elts) if isinstance(rest[0], ast.Tuple | ast.List) else 1
-                    is_index |= mentions(rest[0])
-                elif name in ("range", "pipeline", "grid", "cdiv", "min", "max"):
-                    is_index |= any(map(mentions, node.args))
-                elif name in ("full", "maximum", "minimum"):
-                    is_number |= any(map(is_it, node.args))
-            case ast.Attribute() if is_it(node.value):
-                rank = rank or 2
-            case ast.BinOp() | ast.UnaryOp() | ast.AugAssign():
-                is_number |= any(map(is_it, ast.iter_child_nodes(node)))
-    if rank or not (is_index or is_number):
-        return _array(dtype, (_DEFAULT_SIZE,) * (rank or 2))
-    return 1 if is_index else 1.0
+    if name not in uses.least_ranks and name in uses.numbers:
+        return 1 if name in uses.integers and name not in uses.floats else 1.0
+    rank = uses.ranks.get(name) or max(uses.least_ranks.get(name, 2), 2)
+    return _array(uses.integers.get(name, dtype), (_DEFAULT_SIZE,) * rank)

@@ -193,8 +193,8 @@ class Branch:
             with self.emit.at(arm):
                 self.emit.insert(scf.YieldOp(*(pair[side] for pair in self._yields)))
         types = [pair[0].type for pair in self._yields]
-        op = self.emit.insert(scf.IfOp(self.condition, types, *map(Region, self.arms)))
-        self._results = op.results
+        yes, no = map(Region, self.arms)
+        self._results = self.emit.insert(scf.IfOp(self.condition, types, yes, no)).results
         return self._results
 
     def _hoist(self, op: Operation, holds: bool) -> None:

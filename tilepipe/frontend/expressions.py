@@ -17,6 +17,7 @@ from tilepipe.dialects.locations import location_at
 from tilepipe.errors import Error, suggestion
 from tilepipe.frontend import arithmetic, arrays, library, tiles
 from tilepipe.frontend.branches import Branch
+from tilepipe.frontend.emitter import PREDICATES
 from tilepipe.frontend.scopes import LimitError, Scope, Trace
 from tilepipe.frontend.source import as_definition, assigned_names
 from tilepipe.frontend.values import RunTime, describe, is_array, is_in_ir, is_run_time, is_tile
@@ -261,7 +262,7 @@ class ExpressionEvaluator(ABC):
             pairs = [(a, item) for item in library.items_of(self.emit, b)]
         elif symbol in ("==", "!=") and isinstance(a, tuple | list) and type(a) is type(b):
             pairs = list(zip(a, b)) if len(a) == len(b) else [(0, 1)]
-        elif symbol in arithmetic.PREDICATES and (is_in_ir(a) or is_in_ir(b)):
+        elif symbol in PREDICATES and (is_in_ir(a) or is_in_ir(b)):
             return self.binary(op, a, b)
         if pairs is None:
             raise Error(

@@ -23,11 +23,11 @@ def ensure_one_grid(entry: Block, builder: FoldingBuilder) -> None:
     if grid is None:
         grid = tile.GridOp([builder.value(1)], Region(Block(arg_types=[INDEX])))
         builder.insert(grid)
-        outside = _for_the_launch(ops, [])
+        outside = _for_the_launch(entry, ops, [])
     else:
         ops, after = ops[: ops.index(grid)], ops[ops.index(grid) + 1 :]
         _check_nothing_happens(ops, after)
-        _for_the_launch(ops, [grid])
+        _for_the_launch(entry, ops, [grid])
         outside = _scalar_code(ops)
         _check_reads((op for op in ops if op not in outside), grid)
     for op in reversed(ops):
@@ -45,7 +45,7 @@ def _scalar_code(ops: list[Operation]) -> set[Operation]:
     return found
 
 
-def _for_the_launch(ops: list[Operation], grids: list[Operation]) -> set[Operation]:
+def _for_the_launch(entry: Block, ops: list[Operation], grids: list[Operation]) -> set[Operation]:
     """The asserts, and what they and the grid's size need. The host must be able to run it."""
     asserts = [inner for op in ops for inner in op.walk() if isinstance(inner, cf.AssertOp)]
     needed: set[Operation] = set(asserts)
@@ -53,7 +53,7 @@ def _for_the_launch(ops: list[Operation], grids: list[Operation]) -> set[Operati
         work = [user]
         while work:
             op = work.pop()
-            if (op is not user and not is_scalar_code(op)) or op.parent is not ops[0].parent:
+            if (op is not user and not is_scalar_code(op)) or op.parent is not entry:
                 what = "the grid's size" if user in grids else "an assert"
                 raise Error(
                     f"{what} is worked out before the launch, so it cannot depend on an array's "

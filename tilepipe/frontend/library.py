@@ -274,4 +274,4 @@ def attribute(emit: Emitter, value: Any, name: str) -> Any:
     shape: tuple[Index, ...] = kind.shape
     if is_array(value):
         shape = tuple(arrays.size_of(emit, value, axis) for axis in range(len(shape)))
-    return shape if name == "shape" else functools.reduce(emit.multiply, shape, 1)
+    return shape if name == "shape" else _fold(emit, "*", shape, 1)

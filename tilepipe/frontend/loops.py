@@ -46,7 +46,7 @@ class Tracer(StatementTracer):
         with self.at(node.iter):
             function = self._header(node.iter, language.pipeline, language.grid, reversed)
             if function is language.grid:
-                self._grid(node, self._given(node.iter, function)["extents"])
+                self._grid(node, **self._given(node.iter, function))
             elif function is language.pipeline:
                 self._pipeline(node, **self._given(node.iter, function))
             elif function is reversed and isinstance(node.iter, ast.Call):
@@ -171,7 +171,7 @@ class Tracer(StatementTracer):
         remaining = iter(held)
         self.scope.names |= {name: build(name, kind) for name, kind in kinds.items()}
 
-    def _grid(self, node: ast.For, extents: Sequence[Any]) -> None:
+    def _grid(self, node: ast.For, extents: Sequence[Any], virtual_threads: Any) -> None:
         emit, scope = self.emit, self.scope
         if set(self.trace.open) == {"if"}:
             raise Error(
@@ -196,7 +196,11 @@ class Tracer(StatementTracer):
             self.run(node.body)
         if scope.names[LEAVES] is not False:
             raise Error("`break` would end the other blocks too; end this one with `continue`")
-        emit.insert(tile.GridOp(sizes, Region(body)))
+        grid = emit.insert(tile.GridOp(sizes, Region(body)))
+        if virtual_threads is not None:
+            if (count := _small(virtual_threads, "virtual_threads")) == 0:
+                raise ScheduleError("virtual_threads is 0; give 1 or more")
+            grid.attributes["virtual_threads"] = IntegerAttr(count, i64)
         private = Unusable("belongs to one block of the grid; use it inside the grid's loop")
         scope.names = before | dict.fromkeys(changing, private)
 

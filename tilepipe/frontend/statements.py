@@ -162,7 +162,7 @@ class StatementTracer(CallEvaluator):
                 "do; assert on sizes and scalar parameters before the grid, or use `if`"
             )
         if isinstance(node.msg, ast.Constant):
-            text += f" ({node.msg.value})"
+            text += f" ({node.msg.value!s})"
         self.emit.insert(cf.AssertOp(self.emit.held(holds, kind_of(holds)), text))
 
     def branch(self, condition: Condition, yes: Action, no: Action) -> None:

@@ -26,6 +26,10 @@ def lift_steps(root: Operation) -> None:
             _Distribution(op).run()
 
 
+def _as_step(op: Operation) -> pipe.BlockOp | None:
+    return op if isinstance(op, pipe.BlockOp) else None
+
+
 class _Distribution:
     """Splits an `if` into one for each step, and one for each run of other work between them.
 
@@ -43,9 +47,9 @@ class _Distribution:
     def run(self) -> None:
         for side, arm in enumerate(self.arms):
             ops = list(arm.ops)[:-1]
-            for step, run in itertools.groupby(ops, lambda op: isinstance(op, pipe.BlockOp) and op):
+            for step, run in itertools.groupby(ops, _as_step):
                 inner = list(step.body.block.ops) if step else list(run)
-                self._segment(side, [op for op in inner if not is_scalar_code(op)], step or None)
+                self._segment(side, [op for op in inner if not is_scalar_code(op)], step)
         branch = Branch(self.emit, self.op.cond)
         open_ = [n for n in range(len(self.op.results)) if n not in self.results]
         for position in open_:

@@ -135,7 +135,7 @@ def is_run_time(value: object) -> bool:
     return isinstance(value, SSAValue | RunTime)
 
 
-def like(sequence: Sequence[Any], items: Sequence[Any]) -> Any:
+def like(sequence: Any, items: Sequence[Any]) -> Any:
     """A list, a tuple or a named tuple, as `sequence` is."""
     return getattr(sequence, "_make", type(sequence))(items)
 

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from xdsl.dialects import func
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, ModuleOp, ShapedType, i1
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.dialects.tile import element_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import Error, suggestion
 from tilepipe.sim.ir import arithmetic, buffers, control, linalg, pipes, tiles
+from tilepipe.sim.ir.bounds import BoundingMachine
 from tilepipe.sim.ir.machine import Machine, numpy_type
 from tilepipe.sim.ir.memory import Storage, View
 from tilepipe.sim.ir.scalars import ScalarMachine
@@ -90,6 +91,19 @@ def _bind(parameter: SSAValue, argument: Any) -> Any:
     if not isinstance(type_, MemRefType):
         return argument
     return View.whole(Storage(name, argument.flatten(), is_initialised=True), argument.shape)
+
+
+def run_with_bounds(
+    module: ModuleOp, arguments: Sequence[Any]
+) -> tuple[list[Any], Operation | None]:
+    """For each array, the `Interval` of what a sequential kernel may leave in it; and the first op
+    that rounding may send another way. The arrays are left as they are."""
+    (function,) = functions_of(module).values()
+    values, machine = list(map(_bind, function.args, arguments)), BoundingMachine(module)
+    with np.errstate(all="ignore"):
+        machine.run(function.body, values)
+        bounds = [machine.bounds_of(x) if isinstance(x, View) else None for x in values]
+    return bounds, machine.undecided
 
 
 def check_indices(module: ModuleOp, arguments: Sequence[Any]) -> None:

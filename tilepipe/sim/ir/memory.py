@@ -93,9 +93,10 @@ class View:
         return self.window([0] * len(self.shape), self.shape)[0]
 
     def window(
-        self, corner: Sequence[int], sizes: Sequence[int]
+        self, corner: Sequence[int], sizes: Sequence[int], reach: Sequence[int] = ()
     ) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
-        """The cells of a window over the last axes, and which of them are inside the view."""
+        """The cells of a window over the last axes, and which of them are inside the view and
+        within `reach` of the corner."""
         lead = len(corner) - len(sizes)
         ranges = np.ix_(*(np.arange(start, start + n) for start, n in zip(corner[lead:], sizes)))
         cells, inside = np.full(sizes, self.offset, np.intp), np.ones(sizes, bool)
@@ -103,6 +104,8 @@ class View:
         for index, size, stride in zip(indices, self.shape, self.strides):
             cells += index * stride
             inside &= (index >= 0) & (index < size)
+        for axis, most in enumerate(reach):
+            inside[(slice(None),) * axis + (slice(most, None),)] = False
         return cells, inside
 
 

@@ -11,8 +11,8 @@ from tilepipe.sim.ir.memory import Job, OutOfBoundsError, View
 
 
 @means("pipe.trip")
-def _trip(machine: Machine, op: Any, counter: int) -> int:
-    return machine.trips[op.counter]
+def _trip(machine: Machine, op: Any, counter: int, first: int = 0) -> int:
+    return first + machine.trips[op.counter]
 
 
 @means("pipe.slot")
@@ -57,6 +57,9 @@ def _signal(machine: Machine, op: Any, cell: View) -> None:
     barrier = machine.barriers[cell.storage, cell.offset]
     if barrier.job is not None:
         raise RaceError("this barrier is signalled again before its last phase was awaited")
+    if not op.body.block.ops:
+        barrier.phase ^= 1
+        return
     barrier.job = Job(op, barrier)
     with machine.memory.issuing(barrier.job):
         machine.run(op.body)

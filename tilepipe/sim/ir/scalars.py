@@ -23,13 +23,17 @@ from tilepipe.sim.ir.machine import Machine
 from tilepipe.sim.ir.memory import OutOfBoundsError
 from tilepipe.sim.ir.tiles import check_slice
 
+WRAPS = "tile.wraps"
+"""On index arithmetic whose result is then cut to 32 bits, so that it may overflow."""
+
+_INDEX = IndexType()
 _GROWING = (arith.AddiOp, arith.SubiOp, arith.MuliOp, arith.ShLIOp)
 _SCALAR_DIALECTS = ("arith", "math", "affine")
 
 
 def check_width(op: Operation, result: Any) -> None:
     """Only arithmetic is held to the limit: an array may hold any int32."""
-    if len(op.results) == 1 and isinstance(op.results[0].type, IndexType):
+    if op.result_types == (_INDEX,) and WRAPS not in op.attributes:
         is_growing = isinstance(op, _GROWING) and abs(result) > dtypes.INDEX_LIMIT
         if is_growing or not -(2**31) <= result < 2**31:
             raise Error(

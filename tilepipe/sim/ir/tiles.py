@@ -18,7 +18,7 @@ from tilepipe.sim.ir.memory import OutOfBoundsError, View
 
 @means("tile.load")
 def _load(machine: Machine, op: Any, array: View, *corner: int) -> Any:
-    cells, inside = array.window(corner, op.window)
+    cells, inside = array.window(corner, op.window, op.reach)
     tile = np.full(
         op.window, 0 if op.fill is None else op.fill.value.data, array.storage.data.dtype
     )
@@ -26,11 +26,11 @@ def _load(machine: Machine, op: Any, array: View, *corner: int) -> Any:
     return tile
 
 
-@means("tile.store")
+@means("tile.store", "tile.copy_out")
 def _store(machine: Machine, op: Any, array: View, *operands: Any) -> None:
     *corner, tile = operands
-    cells, inside = array.window(corner, op.window)
-    machine.memory.write(array, cells[inside], tile[inside])
+    cells, inside = array.window(corner, op.window, op.reach)
+    machine.memory.write(array, cells[inside], _read(machine, op, tile)[inside])
 
 
 @means("tile.copy")
@@ -76,7 +76,7 @@ def _transpose(machine: Machine, op: Any, source: Any) -> Any:
 @means("tile.atomic_add")
 def _atomic_add(machine: Machine, op: Any, array: View, *operands: Any) -> None:
     *corner, tile = operands
-    cells, inside = array.window(corner, op.window)
+    cells, inside = array.window(corner, op.window, op.reach)
     total = machine.memory.read(array, cells[inside]) + tile[inside]
     machine.memory.write(array, cells[inside], total)
 

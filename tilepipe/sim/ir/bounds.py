@@ -1,0 +1,245 @@
+"""Runs a sequential kernel, and bounds what any device may give for each element instead.
+
+A device may reorder a sum, fuse a multiply into an add, and approximate a division or a function.
+Each such op widens its result to an interval, and every other op maps intervals to intervals. So a
+copy stays exact, and a comparison is open only where its operands are within rounding of a tie.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.dialects import arith, memref, scf
+from xdsl.dialects.builtin import ModuleOp, i1
+from xdsl.ir import Operation
+
+from tilepipe.dialects import tile
+from tilepipe.sim.ir.buffers import scalar
+from tilepipe.sim.ir.machine import MEANINGS, Machine
+from tilepipe.sim.ir.memory import Storage, UndefinedError, View
+from tilepipe.sim.ir.scalars import check_width
+
+EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23}
+_ULP, _TINY = EPSILON["float32"], 2.0**-126
+
+_RELATIVE = {"arith.mulf": 1, "arith.divf": 3, "math.sqrt": 3, "math.rsqrt": 4, "math.exp2": 4}
+"""The error of each op, in units of the last place."""
+_NOT_MONOTONIC = ("andi", "ori", "xori", "shli", "shrsi", "floordivsi", "ceildivsi", "absi")
+
+
+@dataclass(frozen=True)
+class Interval:
+    """`value` is the sequential result. One that is unbounded may also be NaN."""
+
+    value: Any
+    low: Any
+    high: Any
+
+    @staticmethod
+    def of(value: Any) -> Interval:
+        return value if isinstance(value, Interval) else Interval(value, value, value)
+
+    @property
+    def is_open(self) -> Any:
+        return np.less(self.low, self.high)
+
+    @property
+    def radius(self) -> Any:
+        low, value, high = map(_wide, (self.low, self.value, self.high))
+        return np.where(self.is_open, np.fmax(high - value, value - low), 0)
+
+
+@dataclass
+class _Shadow:
+    """The bounds of an array's elements, and what has been added to each by atomics."""
+
+    low: Storage
+    high: Storage
+    adds: Any = None
+    added: Any = None
+
+
+class BoundingMachine(Machine):
+    def __init__(self, module: ModuleOp) -> None:
+        super().__init__(module, None)
+        self._shadows: dict[Storage, _Shadow] = {}
+        self.undecided: Operation | None = None
+        """The first op whose condition, bound or offset is open. The bounds follow only one way."""
+
+    def bounds_of(self, array: View) -> Interval:
+        shadow = self._shadow(array.storage)
+        parts = (array.storage, shadow.low, shadow.high)
+        result = Interval(*(storage.data for storage in parts))
+        if shadow.adds is not None and (epsilon := EPSILON.get(result.value.dtype.name)):
+            result = _widened(result, (shadow.adds - 1).clip(0) * epsilon * shadow.added)
+        return Interval(*(x.reshape(array.shape) for x in (result.value, result.low, result.high)))
+
+    def _shadow(self, storage: Storage) -> _Shadow:
+        if storage not in self._shadows:
+            self._shadows[storage] = _Shadow(
+                *(Storage(storage.name, storage.data.copy(), is_initialised=True) for _ in "lh")
+            )
+        return self._shadows[storage]
+
+    def execute(self, op: Operation, operands: list[Any]) -> Any:
+        for position in _steering(op):
+            if isinstance(operands[position], Interval):
+                self.undecided, operands[position] = self.undecided or op, operands[position].value
+        if op.regions or (isinstance(op, arith.SelectOp) and not isinstance(operands[0], Interval)):
+            return super().execute(op, operands)
+        if isinstance(op, tile.WindowOp | memref.LoadOp | memref.StoreOp):
+            return _simplest(self._access(op, operands))
+        given = list(map(Interval.of, operands))
+        value = super().execute(op, [x.value for x in given])
+        if value is None or any(x.value is None for x in given):
+            return value
+        check_width(op, value)
+        result = Interval.of(value)
+        if any(isinstance(operand, Interval) for operand in operands):
+            result = self._carried(op, operands, given, value)
+        error = _own_error(op, given, result)
+        return _simplest(result if error is None else _widened(result, error))
+
+    def _access(self, op: Operation, operands: list[Any]) -> Interval:
+        view = next(x for x in operands if isinstance(x, View))
+        if op.results and view.storage not in self._shadows:
+            return Interval.of(super().execute(op, operands))
+        shadow = self._shadow(view.storage)
+        if isinstance(op, tile.AtomicAddOp):
+            if shadow.adds is None:
+                shadow.adds, shadow.added = np.zeros((2, view.storage.data.size))
+            cells, inside = view.window(operands[1:-1], op.window, op.reach)
+            cells, terms = cells[inside], Interval.of(operands[-1]).value[inside]
+            first = np.where(shadow.adds[cells], 0, _size(view.storage.data[cells]))
+            shadow.added[cells] += first + _size(terms)
+            shadow.adds[cells] += 1
+        results = []
+        for side, storage in (("value", view.storage), ("low", shadow.low), ("high", shadow.high)):
+            own = [
+                replace(x, storage=storage) if x is view else getattr(Interval.of(x), side)
+                for x in operands
+            ]
+            results.append(MEANINGS[op.name](self, op, *own))
+        return Interval(*results)
+
+    def _carried(
+        self, op: Operation, operands: list[Any], given: list[Interval], value: Any
+    ) -> Interval:
+        """What the operands' intervals become."""
+        if isinstance(op, tile.DotOp):
+            a, b, addend = given
+            spread = a.radius @ (_size(b.value) + b.radius) + _size(a.value) @ b.radius
+            return _widened(Interval.of(value), spread + addend.radius)
+        ends = [(x.low, x.high) if isinstance(x, Interval) else (x,) for x in operands]
+        try:
+            found = [MEANINGS[op.name](self, op, *corner) for corner in itertools.product(*ends)]
+        except UndefinedError:
+            return _unbounded(Interval.of(value), True)
+        is_open = functools.reduce(
+            np.logical_or, (x.is_open for x in given if not _is_index(op, x))
+        )
+        if op.name == "math.absf":
+            found.append(np.where(_holds_zero(given[0]), np.zeros_like(value), value)[()])
+        result = Interval(
+            value, *(functools.reduce(f, found, value) for f in (np.minimum, np.maximum))
+        )
+        if tile.is_float(op.results[0]):
+            lost = functools.reduce(np.logical_or, (np.isnan(x) != np.isnan(value) for x in found))
+            if isinstance(op, arith.DivfOp):
+                lost = lost | (given[1].is_open & _holds_zero(given[1]))
+            return _unbounded(result, lost)
+        if tile.element_of(op.results[0]) == i1:
+            if isinstance(op, tile.CastOp):
+                return _unbounded(result, is_open & _holds_zero(given[0]), (-1, 0))
+            if isinstance(op, tile.CmpOp | arith.CmpfOp | arith.CmpiOp):
+                a, b = given
+                return _unbounded(result, is_open & (a.low <= b.high) & (b.low <= a.high), (-1, 0))
+        elif op.name.partition(".")[2] in _NOT_MONOTONIC:
+            return _unbounded(result, is_open)
+        return result
+
+
+def _is_index(op: Operation, operand: Interval) -> bool:
+    return isinstance(op, tile.SliceOp) and not isinstance(operand.value, np.ndarray)
+
+
+def _steering(op: Operation) -> Sequence[int]:
+    """The positions of the operands that say which code runs, or which elements it touches."""
+    if op.regions:
+        return range(3 if isinstance(op, scf.ForOp) else len(op.operands))
+    if isinstance(op, tile.WindowOp | tile.SliceOp | memref.LoadOp | memref.StoreOp):
+        first = 2 if isinstance(op, memref.StoreOp) else 1
+        return range(first, first + len(tile.shape_of(op.operands[first - 1])))
+    return ()
+
+
+def _own_error(op: Operation, given: list[Interval], result: Interval) -> Any:
+    """How far a device's result may be from this one, for the same operands."""
+    if not op.results or not tile.is_float(op.results[0]):
+        return None
+    sizes = [_size(x.value) for x in given] if op.name in _SUMS else []
+    if isinstance(op, tile.DotOp):
+        return tile.shape_of(op.lhs)[1] * _ULP * (sizes[0] @ sizes[1] + sizes[2])
+    if isinstance(op, tile.ScanOp):
+        return (sizes[0].shape[op.along] - 1) * _ULP * sizes[0].cumsum(op.along)
+    if isinstance(op, tile.ReduceOp) and op.kind.data == "sum":
+        return (sizes[0].shape[op.along] - 1) * _ULP * sizes[0].sum(op.along)
+    if isinstance(op, arith.AddfOp):
+        # A product may be summed straight into the other operand.
+        dots = [x.owner for x in op.operands if isinstance(x.owner, tile.DotOp)]
+        terms = max((tile.shape_of(dot.lhs)[1] for dot in dots), default=0)
+        return terms * _ULP * (sizes[0] + sizes[1]) if terms else None
+    if op.name in _RELATIVE:
+        return _RELATIVE[op.name] * _ULP * _size(result.value) + _TINY * (result.value != 0)
+    if op.name == "math.exp":
+        # A GPU multiplies by log2(e) first, and rounds that.
+        return (4 + 2 * _size(given[0].value).clip(max=100)) * _ULP * _size(result.value) + _TINY
+    if op.name in ("math.log", "math.tanh"):
+        return 4 * _ULP * (1 + _size(result.value))
+    return None
+
+
+_SUMS = ("tile.dot", "tile.scan", "tile.reduce", "arith.addf")
+
+
+def _wide(value: Any) -> NDArray[np.float64]:
+    return np.asarray(value).astype(np.float64)
+
+
+def _size(value: Any) -> NDArray[np.float64]:
+    return np.abs(_wide(value))
+
+
+def _holds_zero(x: Interval) -> Any:
+    return (x.low <= 0) & (x.high >= 0)
+
+
+def _like(value: Any, bound: Any) -> Any:
+    return scalar(np.asarray(bound).astype(np.asarray(value).dtype)[()])
+
+
+def _widened(x: Interval, error: Any) -> Interval:
+    error = np.where(np.isfinite(_wide(x.value)), np.where(np.isnan(error), np.inf, error), 0)
+    low, high = _wide(x.low) - error, _wide(x.high) + error
+    if np.asarray(x.value).dtype.kind in "iu":
+        low, high = low.clip(-(2**31), 2**31 - 1), high.clip(-(2**31), 2**31 - 1)
+    return Interval(x.value, _like(x.value, low), _like(x.value, high))
+
+
+def _unbounded(x: Interval, where: Any, limits: tuple[float, float] | None = None) -> Interval:
+    dtype = np.asarray(x.value).dtype
+    if limits is None and dtype.kind in "iu":
+        limits = max(np.iinfo(dtype).min, -(2**31)), min(np.iinfo(dtype).max, 2**31 - 1)
+    low, high = limits or (-np.inf, np.inf)
+    bounds = np.where(where, low, _wide(x.low)), np.where(where, high, _wide(x.high))
+    return Interval(x.value, *(_like(x.value, bound) for bound in bounds))
+
+
+def _simplest(x: Interval) -> Any:
+    return x if x.value is not None and np.any(x.is_open) else x.value
