@@ -12,13 +12,14 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.queries import ops_of
-from tilepipe.errors import ScheduleError
+from tilepipe.errors import Error, ScheduleError
 from tilepipe.frontend.trace import ParameterType
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.memory_plan import build_to_fit
 from tilepipe.lowering.placement import solve
 from tilepipe.options import Options
-from tilepipe.runtime.arguments import Argument, facts_of
+from tilepipe.runtime.arguments import Argument, arrays_among, facts_of
+from tilepipe.runtime.devices import device_of
 from tilepipe.targets.attributes import expand_tags
 from tilepipe.targets.backends import backend_for, set_target
 from tilepipe.targets.gpu.options import set_gpu_options
@@ -57,6 +58,19 @@ class Request:
         stored = written_buffers(function)
         written = [name for name, value in zip(types, function.args) if value in stored]
         return Request(module, types, written, target, backend, options.strict, device_id=device_id)
+
+    def check_device(self, arguments: Mapping[str, Argument]) -> None:
+        """Before a launch."""
+        if self.device_id is None:
+            return
+        arrays = arrays_among(arguments)
+        is_host = all(array.device == "cpu" for array in arrays.values())
+        ordinal = 0 if is_host else device_of(arrays, "move it to the others' device").ordinal
+        if ordinal != self.device_id:
+            raise Error(
+                f"a VirtualDevice puts this kernel on device {self.device_id}, and the arrays are "
+                f"on device {ordinal}; move them, or leave the device's number open"
+            )
 
     def variant_for(self, arguments: Mapping[str, Argument]) -> Variant[Any]:
         return self.variant_assuming(tuple(map(facts_of, arguments.values())))

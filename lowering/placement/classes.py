@@ -64,6 +64,8 @@ class Classes(Generic[T]):
                 self.claim(kept, claim, link)
 
     def _conflict(self, first: Claim[T], second: Claim[T], link: Operation | None) -> Error:
+        if _line_of(first) > _line_of(second):
+            first, second = second, first
         lines = [f"{self._state(second, False)}, but {self._state(first, True)}"]
         if (place := place_of(first.op)) is not None and place != place_of(second.op):
             lines.append(place.excerpt())
@@ -74,3 +76,8 @@ class Classes(Generic[T]):
     def _state(self, claim: Claim[T], with_place: bool) -> str:
         place = place_of(claim.op) if with_place else None
         return f"{claim.subject}{f' at {place}' if place else ''} is {self.show(claim.value)}"
+
+
+def _line_of(claim: Claim[T]) -> int:
+    place = place_of(claim.op)
+    return place.line if place else 0

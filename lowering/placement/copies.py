@@ -37,7 +37,7 @@ from tilepipe.lowering.analysis.views import base_of
 from tilepipe.lowering.annotations import Spreading
 from tilepipe.lowering.placement.paths import route
 from tilepipe.lowering.placement.temporaries import Temporaries
-from tilepipe.lowering.placement.uses import copied_by, needs_of
+from tilepipe.lowering.placement.uses import Need, copied_by, needs_of
 
 
 def insert_copies(root: Operation) -> None:
@@ -60,8 +60,7 @@ class _Router:
         """The ops that now do what `op` did, itself included, in order."""
         if (ends := copied_by(op)) is not None:
             return self._route_copy(op, *ends)
-        before: list[Operation] = []
-        after: list[Operation] = []
+        moved: dict[tuple[SSAValue, str], list[Need]] = {}
         for need in needs_of(op):
             value, usable = op.operands[need.position], need.scopes(self.target)
             if self._scope(value) in usable:
@@ -71,18 +70,26 @@ class _Router:
                     f"{op_name(op)} cannot reach {self._describe(value)}; copy it to "
                     f"{usable[0]!r} first"
                 )
-            near = self._temporary(value, usable[0])
-            op.operands[need.position] = near
-            if need.role == "sum" and route(self.target, self._scope(value), usable[0]) is None:
-                before += self._insert(_clearing(near), InsertPoint.before(op))
-                after += self._insert([_addition(near, value)], InsertPoint.after([op, *after][-1]))
+            moved.setdefault((value, usable[0]), []).append(need)
+        before: list[Operation] = []
+        after: list[Operation] = []
+        for (value, scope), needs in moved.items():
+            near = self._temporary(value, scope)
+            for need in needs:
+                op.operands[need.position] = near
+            if needs[0].role == "sum" and route(self.target, self._scope(value), scope) is None:
+                before += _clearing(near)
+                after.append(_addition(near, value))
                 continue
-            if need.reads:
-                before += self._insert([memref.CopyOp(value, near)], InsertPoint.before(op))
-            if need.writes:
-                point = InsertPoint.after([op, *after][-1])
-                after += self._insert([memref.CopyOp(near, value)], point)
-        return [*before, op, *after]
+            if any(need.reads for need in needs):
+                before.append(memref.CopyOp(value, near))
+            if any(need.writes for need in needs):
+                after.append(memref.CopyOp(near, value))
+        return [
+            *self._insert(before, InsertPoint.before(op)),
+            op,
+            *self._insert(after, InsertPoint.after(op)),
+        ]
 
     def _route_copy(self, op: Operation, source_at: int, destination_at: int) -> list[Operation]:
         source, destination = op.operands[source_at], op.operands[destination_at]

@@ -99,9 +99,7 @@ def _best_scope(buffer: _Buffer) -> str:
         and scope != target.array_scope
         and all(size is not None and size <= capacities.get(scope, 0) for size in buffer.sizes)
     ]
-    costs = {scope: _added_copies(buffer, scope) for scope in on_chip}
-    best = min(costs, key=costs.__getitem__, default=None)
-    return best if best is not None and costs[best] < math.inf else target.array_scope
+    return min([*on_chip, target.array_scope], key=lambda scope: _added_copies(buffer, scope))
 
 
 def _added_copies(buffer: _Buffer, scope: str) -> float:
