@@ -176,7 +176,7 @@ def test_exactly_at_the_limit_and_one_byte_over():
 def test_alignment_counts_against_the_limit():
     body = allocate("a") + allocate("b") + fill("a") + fill("b") + fill("a")
     assert plan_memory(module_of(body, 160, alignment=128)).peak("shared") == 160
-    with pytest.raises(tp.CapacityError, match="64 bytes .* plus 96 for gaps"):
+    with pytest.raises(tp.CapacityError, match=r"64 bytes .* plus 96 for gaps"):
         plan_memory(module_of(body, 159, alignment=128))
 
 
@@ -274,7 +274,8 @@ def test_a_function_may_return_its_buffer_again_once_the_last_is_dead():
         (f"%a {MAKE}%b {MAKE}{fill('a')}{fill('b')}{fill('a')}", MAKER, "called again"),
         (loop(allocate("a") + SEND + COMMIT) + DRAIN, "", "outlives the iteration"),
         (
-            f"""{allocate("a")} %r = scf.for %i = %c0 to %n step %c1 iter_args(%b = %a) -> {BUFFER} {{
+            f"""{allocate("a")}
+            %r = scf.for %i = %c0 to %n step %c1 iter_args(%b = %a) -> {BUFFER} {{
             {allocate("t")}{fill("t")}{fill("b")} scf.yield %t : {BUFFER} }}""",
             "",
             "`t` outlives the iteration",

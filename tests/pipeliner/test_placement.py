@@ -22,7 +22,8 @@ T = "memref<4x4xf32>"
 
 def function(body, arguments=f"%g: {T}, %h: {T}", others="", attributes=""):
     """Its body starts on line 2."""
-    return f"func.func @main({arguments}, %flag: i1, %n: index) {attributes} {{\n{body}\nfunc.return }}\n{others}"
+    head = f"func.func @main({arguments}, %flag: i1, %n: index) {attributes}"
+    return f"{head} {{\n{body}\nfunc.return }}\n{others}"
 
 
 def alloc(name, constraint=None, type_=T):
@@ -43,7 +44,8 @@ def add(a, b, c):
 
 
 def clear(name):
-    return f"%{name}_zero = arith.constant 0.0 : f32\nlinalg.fill ins(%{name}_zero : f32) outs(%{name} : {T})\n"
+    zero = f"%{name}_zero = arith.constant 0.0 : f32\n"
+    return f"{zero}linalg.fill ins(%{name}_zero : f32) outs(%{name} : {T})\n"
 
 
 def placed(text, target=A100):
@@ -73,7 +75,8 @@ def assert_mlir_reads(*modules):
 
 
 EVERY_WAY = function(
-    f"""{alloc("first", 'scope = "shared", id = 1')}{alloc("second")}{alloc("third")}{alloc("fourth")}
+    f"""{alloc("first", 'scope = "shared", id = 1')}{alloc("second")}
+    {alloc("third")}{alloc("fourth")}
     %c0 = arith.constant 0 : index
     %chosen = arith.select %flag, %first, %second : {T}
     %either = scf.if %flag -> {T} {{ scf.yield %third : {T} }} else {{ scf.yield %chosen : {T} }}
@@ -111,7 +114,7 @@ PRODUCT = function(
     "".join(map(alloc, ["a", "b", "sum", "square"]))
     + (copy("g", "a") + copy("g", "b") + clear("sum") + matmul("a", "b", "sum") + copy("sum", "h"))
     + add("g", "g", "square")
-    + alloc("huge", type_="memref<4096x4096x4xf32>")
+    + alloc("huge", type_="memref<65536x65536xf32>")
     + "%unknown = memref.alloc(%n) : memref<?xf32>"
 )
 
