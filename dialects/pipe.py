@@ -27,6 +27,7 @@ from xdsl.irdl import (
     irdl_op_definition,
     lazy_traits_def,
     operand_def,
+    opt_operand_def,
     opt_prop_def,
     prop_def,
     region_def,
@@ -205,18 +206,20 @@ def _parse_body(parser: Parser) -> Region:
 
 @irdl_op_definition
 class TripOp(IRDLOperation):
-    """The number, from 0, of the iteration in which a loop's counter has this value."""
+    """The number of the iteration in which a loop's counter has this value. It counts from 0, or
+    from `first`, which comes from before the loop and is not negative."""
 
     name = "pipe.trip"
 
     counter = operand_def(IndexType | IntegerType)
+    first = opt_operand_def(IndexType)
     trip = result_def(IndexType)
 
     traits = traits_def(Pure())
-    assembly_format = "$counter attr-dict `:` type($counter)"
+    assembly_format = "$counter (`from` $first^)? attr-dict `:` type($counter)"
 
     def __init__(self, counter: SSAValue) -> None:
-        super().__init__(operands=[counter], result_types=[IndexType()])
+        super().__init__(operands=[counter, None], result_types=[IndexType()])
 
     def verify_(self) -> None:
         counter = self.counter
@@ -226,6 +229,8 @@ class TripOp(IRDLOperation):
             and counter.index == 0
         ):
             raise VerifyException("pipe.trip takes the counter of an scf.for")
+        if self.first is not None and counter.block.is_ancestor(self.first.owner):
+            raise VerifyException("the first number of pipe.trip must come from before its loop")
 
 
 @irdl_op_definition

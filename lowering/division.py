@@ -7,7 +7,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from xdsl.rewriter import InsertPoint
 
 from tilepipe import dtypes
-from tilepipe.dialects.builder import FoldingBuilder, Index, constant_of
+from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, constant_of
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 
 _HEADROOM = 2**31 - dtypes.INDEX_LIMIT
@@ -23,6 +23,8 @@ class ExpandRoundingDivision(RewritePattern):
     def match_and_rewrite(
         self, op: arith.FloorDivSIOp | arith.CeilDivSIOp, rewriter: PatternRewriter, /
     ) -> None:
+        if op.result.type != INDEX:
+            return
         builder = FoldingBuilder(InsertPoint.before(op), op.location)
         a, b = op.lhs, op.rhs
         rounds_up = isinstance(op, arith.CeilDivSIOp)

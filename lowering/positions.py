@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import SSAValue
@@ -10,6 +12,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe
 from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, constant_of
+from tilepipe.dialects.queries import ops_of
+from tilepipe.lowering.rewriting import carry_more
 
 
 class CarryPositions(RewritePattern):
@@ -21,15 +25,19 @@ class CarryPositions(RewritePattern):
         if (constant_of(loop.lb), constant_of(loop.step)) != (0, 1):
             return
         carrier = _Carrier(loop)
-        positions = carrier.carry_slots()
-        carrier.carry_laps(positions)
+        carrier.carry_laps(carrier.carry_slots())
         if not any(isinstance(op, pipe.SignalOp) for op in loop.body.block.ops):
             carrier.carry_trips_left()
         if carrier.initial:
-            initial = [*loop.iter_args, *carrier.initial]
-            longer = scf.ForOp(loop.lb, loop.ub, loop.step, initial, loop.detach_region(0))
-            longer.attributes, longer.location = loop.attributes, loop.location
-            rewriter.replace(loop, longer, longer.results[: len(loop.results)])
+            carry_more(loop, carrier.initial)
+
+
+class _Position(NamedTuple):
+    """`(counter + base + start) % size`."""
+
+    size: int
+    base: SSAValue | None
+    start: int
 
 
 class _Carrier:
@@ -38,8 +46,9 @@ class _Carrier:
         self._counter = self._body.args[0]
         assert self._body.last_op is not None
         self._terminator = self._body.last_op
-        end = InsertPoint.before(self._terminator)
-        self._builder = FoldingBuilder(end, loop.location, InsertPoint.before(loop))
+        end, before = InsertPoint.before(self._terminator), InsertPoint.before(loop)
+        self._builder = FoldingBuilder(end, loop.location, before)
+        self._outside = FoldingBuilder(before, loop.location)
         self.initial: list[SSAValue] = []
 
     def _carry(self, name: str, initial: Index) -> SSAValue:
@@ -57,35 +66,51 @@ class _Carrier:
         is_early = builder.result(arith.CmpiOp(position, builder.value(size - 1), "slt"))
         return builder.result(arith.SelectOp(is_early, builder.value(usual), builder.value(last)))
 
-    def carry_slots(self) -> dict[tuple[int, int], SSAValue]:
-        """Gives the carried position for each ring size and starting position."""
-        positions: dict[tuple[int, int], SSAValue] = {}
-        for slot in self._loop.walk():
+    def _ahead(self, trip: SSAValue) -> tuple[SSAValue | None, int] | None:
+        """What `trip` adds to the counter: at most a value from before the loop, and a number."""
+        base, ahead = None, 0
+        while trip is not self._counter:
+            if not isinstance(op := trip.owner, arith.AddiOp):
+                return None
+            if (number := constant_of(op.rhs)) is not None:
+                ahead += number
+            elif base is None and not self._loop.is_ancestor(op.rhs.owner):
+                base = op.rhs
+            else:
+                return None
+            trip = op.lhs
+        return base, ahead
+
+    def carry_slots(self) -> dict[_Position, SSAValue]:
+        positions: dict[_Position, SSAValue] = {}
+        for slot in ops_of(self._loop, pipe.SlotOp):
             # For a size that is a power of two, masking the counter is cheaper.
-            if isinstance(slot, pipe.SlotOp) and slot.versions & (slot.versions - 1):
-                if (ahead := _ahead_of(self._counter, slot.trip)) is None:
-                    continue
-                size, start = slot.versions, ahead % slot.versions
-                if (size, start) not in positions:
-                    positions[size, start] = self._carry("slot_ahead" if start else "slot", start)
-                slot.operands[1], slot.in_range = positions[size, start], UnitAttr()
-        for (size, start), position in positions.items():
+            if (size := slot.versions) & (size - 1) and (ahead := self._ahead(slot.trip)):
+                key = _Position(size, ahead[0], ahead[1] % size)
+                if key not in positions:
+                    first = self._outside.remainder(
+                        self._outside.add(key.base or 0, key.start), size
+                    )
+                    positions[key] = self._carry("slot_ahead" if key.start else "slot", first)
+                slot.operands[1], slot.in_range = positions[key], UnitAttr()
+        for key, position in positions.items():
             self._give_next(
-                positions.get((size, (start + 1) % size))
-                or self._unless_last(position, size, self._builder.add(position, 1), 0)
+                positions.get(key._replace(start=(key.start + 1) % key.size))
+                or self._unless_last(position, key.size, self._builder.add(position, 1), 0)
             )
         return positions
 
-    def carry_laps(self, positions: dict[tuple[int, int], SSAValue]) -> None:
-        for op in [use.operation for use in self._counter.uses]:
-            if isinstance(op, arith.DivSIOp) and op.lhs is self._counter:
-                size = constant_of(op.rhs) or 0
-                if (position := positions.get((size, 0))) is not None:
-                    lap = self._carry("lap", 0)
-                    self._give_next(
-                        self._unless_last(position, size, lap, self._builder.add(lap, 1))
-                    )
-                    Rewriter.replace_op(op, [], [lap])
+    def carry_laps(self, positions: dict[_Position, SSAValue]) -> None:
+        for op in ops_of(self._loop, arith.DivSIOp):
+            if not (size := constant_of(op.rhs)) or (ahead := self._ahead(op.lhs)) is None:
+                continue
+            base, start = ahead
+            if start >= 0 and (position := positions.get(_Position(size, base, start % size))):
+                lap = self._carry(
+                    "lap", self._outside.floor_divide(self._outside.add(base or 0, start), size)
+                )
+                self._give_next(self._unless_last(position, size, lap, self._builder.add(lap, 1)))
+                Rewriter.replace_op(op, [], [lap])
 
     def carry_trips_left(self) -> None:
         """`%i < %n - 2` becomes `2 < %left`. Beside pointers, LLVM would compare in 64 bits."""
@@ -98,10 +123,3 @@ class _Carrier:
                         left = self._carry("trips_left", self._loop.ub)
                         self._give_next(self._builder.subtract(left, 1))
                     op.operands = [limit.rhs, left]
-
-
-def _ahead_of(counter: SSAValue, trip: SSAValue) -> int | None:
-    if trip is counter:
-        return 0
-    op = trip.owner
-    return constant_of(op.rhs) if isinstance(op, arith.AddiOp) and op.lhs is counter else None

@@ -98,6 +98,16 @@ def drop_result(result: OpResult) -> Operation:
     return smaller
 
 
+def carry_more(loop: scf.ForOp, initial: Sequence[SSAValue]) -> scf.ForOp:
+    """Rebuild a loop whose body has gained arguments, and yields, with their initial values."""
+    longer = scf.ForOp(
+        loop.lb, loop.ub, loop.step, [*loop.iter_args, *initial], loop.detach_region(0)
+    )
+    longer.attributes, longer.location = loop.attributes, loop.location
+    Rewriter.replace_op(loop, longer, longer.results[: len(loop.results)])
+    return longer
+
+
 def inline_region(op: scf.ExecuteRegionOp) -> None:
     """Put the contents of a region of one block in its place."""
     terminator = op.region.block.last_op

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from xdsl.dialects import arith, memref
-from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, StridedLayoutAttr
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerAttr, MemRefType, StridedLayoutAttr
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from tilepipe.dialects import pipe
+from tilepipe.dialects import pipe, vdev
 from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, constant_of
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS
 from tilepipe.lowering.analysis.views import kept_axes, subview_entries
+from tilepipe.lowering.memory_plan.sizes import size_of
 
 _ANY_LAYOUT = (
     *("memref.load", "memref.store", "memref.copy", "memref.atomic_rmw", "memref.dim"),
@@ -133,6 +134,11 @@ def _separate(allocation: Operation, slots: Sequence[pipe.SlotOp]) -> None:
         )
         for _ in range(slots[0].versions)
     ]
+    if isinstance(offset := allocation.attributes.get(vdev.OFFSET), IntegerAttr):
+        for number, buffer in enumerate(buffers):
+            assert isinstance(buffer.owner, Operation)
+            own = offset.value.data + number * size_of(buffer)
+            buffer.owner.attributes[vdev.OFFSET] = IntegerAttr(own, offset.type)
     for slot in slots:
         builder, position = _position(slot)
         chosen = buffers[constant_of(position) or 0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from xdsl.dialects import arith, scf, ub
 from xdsl.dialects.builtin import AnyFloat, FloatAttr, IndexType, IntegerType
@@ -128,7 +129,7 @@ class StepEmitter:
                 counter = builder.add(self._start, builder.multiply(trip, self._step))
                 return builder.from_index(counter, value.type)
             if self._is_trip(value):
-                return builder.value(trip)
+                return builder.value(builder.add(trip, cast(pipe.TripOp, value.owner).first or 0))
             if body.travels(value):
                 age = run[0].stage - self._timeline.ready[value]
                 return self.or_unused(

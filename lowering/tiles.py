@@ -53,10 +53,13 @@ class TileBuilder(FoldingBuilder):
         return self.result(make(a, self.like(b, a)))
 
     def compare(self, predicate: str, a: SSAValue, b: Operand) -> SSAValue:
+        if not tile.is_tile(a):
+            return self.result(arith.CmpfOp(a, self.like(b, a), f"o{predicate}"))
         return self.result(tile.CmpOp(predicate, a, self.like(b, a)))
 
     def where(self, condition: SSAValue, yes: SSAValue, no: Operand) -> SSAValue:
-        return self.result(tile.SelectOp(self.like(condition, yes), yes, self.like(no, yes)))
+        make = tile.SelectOp if tile.is_tile(yes) else arith.SelectOp
+        return self.result(make(self.like(condition, yes), yes, self.like(no, yes)))
 
     def positions(self, shape: Sequence[int], axis: int, start: SSAValue | None = None) -> SSAValue:
         """Each element's index along `axis`, plus `start`, in a tile that broadcasts to `shape`."""

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects import scf
-from xdsl.ir import BlockArgument, OpResult, SSAValue
+from xdsl.dialects import arith, scf
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import constant_of
@@ -45,7 +45,8 @@ class IndexAnalysis:
             case "arith.addi" | "arith.minsi":
                 return IndexFacts(common, natural)
             case "arith.subi":
-                return IndexFacts(common)
+                divisor = _divisor_of_remainder(value.op)
+                return IndexFacts(common, divisor is not None and self(divisor).is_natural)
             case "arith.maxsi":
                 return IndexFacts(common, any(fact.is_natural for fact in facts))
             case "arith.muli":
@@ -55,6 +56,18 @@ class IndexAnalysis:
             case "arith.remui" | "memref.dim" | "pipe.trip":
                 return IndexFacts(is_natural=True)
         return IndexFacts()
+
+
+def _divisor_of_remainder(op: Operation) -> SSAValue | None:
+    """`b`, if `op` is Python's `a % b`: `a - a // b * b`."""
+    a, product = op.operands
+    if isinstance(product.owner, arith.MuliOp):
+        quotient, b = product.owner.operands
+        if isinstance(quotient.owner, arith.FloorDivSIOp):
+            dividend, divisor = quotient.owner.operands
+            is_same = divisor is b or constant_of(divisor) == constant_of(b) is not None
+            return b if dividend is a and is_same else None
+    return None
 
 
 def _inputs(value: SSAValue) -> Sequence[SSAValue]:

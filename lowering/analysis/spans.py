@@ -279,7 +279,7 @@ class SpanAnalysis:
             case "affine.apply":
                 return apply_map(op.map.data, operands)[0]
             case "pipe.trip" if self._step and op.counter.owner is self._loop.body.block:
-                return Span(slope=1)
+                return add(Span(slope=1), self(op.first)) if op.first else Span(slope=1)
         return None
 
 

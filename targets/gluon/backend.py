@@ -2,70 +2,129 @@
 
 from __future__ import annotations
 
-from xdsl.dialects import func
+from collections.abc import Sequence
+
+from xdsl.dialects import func, scf, ub
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
-from tilepipe.errors import CapacityError
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.analysis.plan import LoopPlan
+from tilepipe.lowering.fills import FillAtUsers
+from tilepipe.lowering.memory_plan import plan_memory
+from tilepipe.lowering.persistence import continue_trips, control_flow_around, hoist_rings
 from tilepipe.lowering.pipeliner import expand_loops, ring_loops
 from tilepipe.lowering.placement import place_memory
 from tilepipe.lowering.positions import CarryPositions
-from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
+from tilepipe.lowering.predicates import PredicateCopies
+from tilepipe.lowering.rewriting import apply_pattern
 from tilepipe.lowering.scheduler import ScheduleLoop
-from tilepipe.targets.gluon.barriers import SignalTmaCopies
+from tilepipe.targets.gluon.assignment import duplicate_index_tiles
+from tilepipe.targets.gluon.barriers import Feed, signal_tma_copies
 from tilepipe.targets.gluon.copies import choose_copy_engines
 from tilepipe.targets.gluon.fences import insert_fences
-from tilepipe.targets.gluon.predicates import PredicateCopies
+from tilepipe.targets.gluon.overlap import overlap_products
+from tilepipe.targets.gluon.partitions import obstacle_to_partitions, partition
 from tilepipe.targets.gluon.products import LeaveProductsInFlight, choose_units, suits_wgmma
+from tilepipe.targets.gluon.queues import TMA, has_queue
+from tilepipe.targets.gluon.slices import resolve_slices
+from tilepipe.targets.gluon.stores import shared_memory_if_all_live, store_by_tma
 from tilepipe.targets.gluon.writer import GluonWriter
 from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
+from tilepipe.targets.gpu.options import WARP_SPECIALIZE
 from tilepipe.targets.gpu.prepare import choose_warps, finish, prepare
 from tilepipe.targets.gpu.program import GpuProgram
-from tilepipe.targets.gpu.summary import data_slots, size_in_bytes, summarize
+from tilepipe.targets.summary import size_in_bytes, summarize, where
 
 
 def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
+    (function,) = ops_of(module, func.FuncOp)
+    is_specialized = _takes_specialization(function)
+    prepare(module)
     num_warps = choose_warps(module)
     revisited = hazards.revisited_arrays(module)
-    prepare(module)
     # At depth 2, a refill that follows the compute overlaps it only if that is asynchronous.
     async_compute = any(suits_wgmma(dot, num_warps) for dot in ops_of(module, tile.DotOp))
     apply_pattern(
         ScheduleLoop(default_depth, consumers_first_from=2 if async_compute else 3), module
     )
+    apply_pattern(FillAtUsers(), module)
     place_memory(module)
-    choose_copy_engines(module)
+    losses = choose_copy_engines(module)
     choose_units(module, num_warps)
     apply_pattern(LeaveProductsInFlight(), module)
     ring_loops(module)
-    _check_rings_fit(module)
+    store_by_tma(function)
+    revisited -= {copy.array for copy in ops_of(module, tile.CopyOutOp)}
     schedule = summarize(module)
 
-    apply_pattern(SignalTmaCopies(), module)
-    expand_loops(module, merge_epilogue=True)
+    feeds = signal_tma_copies(module)
+    (grid,) = ops_of(module, tile.GridOp)
+    obstacle = obstacle_to_partitions(grid, feeds) if is_specialized else None
+    if is_specialized and obstacle is None:
+        partition(grid, feeds)
+        schedule.append(
+            "one more warp issues the TMA loads, and runs ahead as far as the rings allow"
+        )
+    else:
+        schedule += _keep_rings(function, feeds)
+    schedule += plan_memory(module).report()
+    expand_loops(module, merge_epilogue=True, peeled_steps=_steps_of_early_compute)
     apply_pattern(PredicateCopies(), module)
+    resolve_slices(module)
     apply_pattern(CarryPositions(), module)
     finish(module)
+    overlap_products(module)
     insert_fences(module)
     hazards.order_accesses(module, revisited)
-    (function,) = ops_of(module, func.FuncOp)
-    return assemble(module, GluonWriter(function, num_warps), "gluon", schedule)
+    duplicate_index_tiles(module)
+    losses += filter(None, [obstacle])
+    return assemble(module, GluonWriter(function, num_warps), "gluon", schedule, losses)
 
 
-def _check_rings_fit(root: Operation) -> None:
-    """Refuse before compiling. What Triton adds for itself is checked on the binary."""
-    chip = chip_of(root)
-    limit = chip.option("scopes")[tile.SHARED]
-    for loop in pipelined_loops(root):
-        slots = data_slots(loop)
-        if (total := sum(size_in_bytes(slot.ring) for slot in slots)) > limit:
-            parts = [f"{s.slot.name_hint} {s.versions} x {size_in_bytes(s.slot):,}" for s in slots]
-            raise CapacityError(
-                f"this pipeline needs {total:,} bytes of shared memory ({', '.join(parts)}), and "
-                f"{chip.option('arch')} has {limit:,}; use a smaller depth or smaller tiles",
-                place_of(loop),
+def _takes_specialization(function: func.FuncOp) -> bool:
+    is_asked = function.attributes.pop(WARP_SPECIALIZE, None) is not None
+    if is_asked and not has_queue(function, TMA):
+        raise ScheduleError(
+            f"warp_specialize needs TMA, which this {chip_of(function).option('arch')} target "
+            "lacks; compile for sm_90, or leave it out",
+            place_of(function),
+        )
+    return is_asked
+
+
+def _keep_rings(function: func.FuncOp, feeds: Sequence[Feed]) -> list[str]:
+    """A pipeline that runs many times sets its barriers up once, unless its rings are needed in
+    between: a store by the threads changes its tile's layout through shared memory."""
+    scratch = max((size_in_bytes(op.tile) for op in ops_of(function, tile.UpdateOp)), default=0)
+    if shared_memory_if_all_live(function)[1] < scratch:
+        return []
+    lines = []
+    for loop in dict.fromkeys(feed.loop for feed in feeds):
+        if outer := [op for op in control_flow_around(loop) or () if isinstance(op, scf.ForOp)]:
+            hoist_rings([ring for f in feeds if f.loop is loop for ring in f.rings], outer[-1])
+            continue_trips(loop)
+            lines.append(
+                f"the pipeline at {where(loop)} keeps its slots and phases from run to run"
             )
+    return lines
+
+
+def _steps_of_early_compute(plan: LoopPlan) -> int:
+    """A guard on a copy is a free predicate, but one around work on tiles would split the body."""
+    stages = [
+        stage
+        for stage, block in zip(plan.schedule.stages, plan.body.blocks)
+        if any(
+            isinstance(op, tile.ProductOp)
+            or (
+                any(map(tile.is_tile, op.results))
+                and not isinstance(op, tile.LoadOp | scf.IfOp | ub.PoisonOp)
+            )
+            for op in block.body.walk()
+        )
+    ]
+    return plan.schedule.last_stage - min(stages, default=plan.schedule.last_stage)

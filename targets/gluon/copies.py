@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from xdsl.dialects import scf
 from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
+from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.body import is_loose
+from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.analysis.integers import IndexAnalysis
+from tilepipe.lowering.staging import crosses_stages, holder_of
 from tilepipe.targets.gluon.layouts import is_swizzled
 from tilepipe.targets.gluon.queues import CP_ASYNC, TMA, has_queue
-from tilepipe.targets.gpu.summary import note
+from tilepipe.targets.summary import note, note_of
 
 FULL_WIDTH = 16
 _NARROWEST_ASYNC = 4
+_SCAFFOLDING = (scf.IfOp, pipe.YieldOp)
 
 
 @dataclass(frozen=True)
@@ -49,16 +56,19 @@ def access_width(op: tile.WindowOp, indices: IndexAnalysis, *, masked: bool = Tr
             indices(op.offsets[facts.unit_axis]).multiple * element,
             "its offset may not be a multiple of 16 bytes",
         ),
-        (op.window[axis] * element, "the tile's rows are under 16 bytes"),
+        (
+            math.gcd(op.reach[axis], FULL_WIDTH) * element,
+            "the tile's rows are not multiples of 16 bytes",
+        ),
     ]
     width, cause = min(limits, key=lambda limit: limit[0])
     return Width(max(width, element), cause)
 
 
-def choose_copy_engines(root: Operation) -> None:
-    """Put each block that only copies on the best queue that all its copies can use."""
-    indices = IndexAnalysis()
-    written = {store.array for store in ops_of(root, tile.StoreOp)}
+def choose_copy_engines(root: Operation) -> list[ScheduleError]:
+    """Put each block that only copies on the best queue that all its copies can use. Gives a loss
+    for each copy that should run ahead and will hold its threads up instead."""
+    indices, written = IndexAnalysis(), written_buffers(root)
     for load in ops_of(root, tile.LoadOp):
         note(load, "synchronous, into registers")
     for copy in ops_of(root, tile.CopyOp):
@@ -68,10 +78,29 @@ def choose_copy_engines(root: Operation) -> None:
                 "synchronous, because it is not a pipeline's own load or a step of loads alone",
             )
     for block in ops_of(root, pipe.BlockOp):
-        copies = [op for op in block.contents if not is_loose(op)]
-        if block.results or not copies or not all(isinstance(op, tile.CopyOp) for op in copies):
-            continue
-        _choose(block, list(ops_of(block, tile.CopyOp)), written, indices)
+        work = [
+            op for op in block.body.walk() if not isinstance(op, _SCAFFOLDING) and not is_loose(op)
+        ]
+        if work and not block.results and all(isinstance(op, tile.CopyOp) for op in work):
+            _choose(block, list(ops_of(block, tile.CopyOp)), written, indices)
+    return [
+        ScheduleError(
+            f"this load from {tile.name_of(copy.array)} is {note_of(copy)}", place_of(copy)
+        )
+        for copy in ops_of(root, tile.CopyOp)
+        if _holds_up(copy)
+    ]
+
+
+def _holds_up(copy: tile.CopyOp) -> bool:
+    block = holder_of(copy)
+    users = (use.operation for use in copy.buffer.uses)
+    is_early = any(crosses_stages(copy, user) for user in users)
+    return is_early and isinstance(block, pipe.BlockOp) and block.queue is None
+
+
+def guard_of(block: pipe.BlockOp) -> scf.IfOp | None:
+    return next((op for op in block.contents if isinstance(op, scf.IfOp)), None)
 
 
 def _choose(
@@ -80,7 +109,7 @@ def _choose(
     written: Collection[SSAValue],
     indices: IndexAnalysis,
 ) -> None:
-    not_tma = {copy: _why_not_tma(copy, written, indices) for copy in copies}
+    not_tma = {copy: _why_not_tma(copy, block, written, indices) for copy in copies}
     if has_queue(block, TMA) and not any(not_tma.values()):
         block.set_number("queue", TMA.number)
         for copy in copies:
@@ -107,24 +136,41 @@ def _why_not_async(copy: tile.CopyOp, indices: IndexAnalysis) -> str | None:
         return "the target has no cp.async queue"
     if copy.fill is not None:
         return "copy engines fill only with zero"
+    if tile.dtype_of(copy.array) == "bool":
+        return "its elements are bool"
     width = access_width(copy, indices)
     return width.cause if width.bytes < _NARROWEST_ASYNC else None
 
 
 def _why_not_tma(
-    copy: tile.CopyOp, written: Collection[SSAValue], indices: IndexAnalysis
+    copy: tile.CopyOp, block: pipe.BlockOp, written: Collection[SSAValue], indices: IndexAnalysis
 ) -> str | None:
-    name = tile.name_of(copy.array)
-    width = access_width(copy, indices, masked=False)
+    guard = guard_of(block)
     causes = [
         (copy.fill is not None, "copy engines fill only with zero"),
-        (width.bytes < FULL_WIDTH, width.cause),
-        (len(copy.offsets) != 2 or len(copy.window) != 2, "it is used for tiles of matrices only"),
+        (copy.array in written, f"the kernel also writes {tile.name_of(copy.array)}"),
         (
-            not tile.ArrayFacts.of(copy.array).regular,
+            copy.parent_op() is not (guard or block) or bool(guard and guard.false_region.blocks),
+            "its step loads under more than one condition",
+        ),
+    ]
+    return why_not_tma(copy, copy.buffer, indices) or next(
+        (c for applies, c in causes if applies), None
+    )
+
+
+def why_not_tma(op: tile.WindowOp, contents: SSAValue, indices: IndexAnalysis) -> str | None:
+    """What rules TMA out for any access, given the tile as shared memory would hold it."""
+    name, width = tile.name_of(op.array), access_width(op, indices, masked=False)
+    causes = [
+        (width.bytes < FULL_WIDTH, width.cause),
+        (len(op.window) != 2 or len(op.offsets) > 5, "it is used for tiles of two axes only"),
+        (op.reach != op.window, "the tile's sizes are not powers of two"),
+        (tile.dtype_of(op.array) == "bool", "its elements are bool"),
+        (
+            not tile.ArrayFacts.of(op.array).regular,
             f"{name} is empty, or its rows overlap or run backwards",
         ),
-        (not is_swizzled(copy.buffer), "the tile is under 8 rows of 32 bytes"),
-        (copy.array in written, f"the kernel also writes {name}"),
+        (not is_swizzled(contents), "the tile is under 8 rows of 32 bytes"),
     ]
     return next((cause for applies, cause in causes if applies), None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from xdsl.dialects import scf
+from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 
@@ -17,14 +17,14 @@ from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.effects import touches_of
 from tilepipe.targets.gluon.products import buffer_under
 from tilepipe.targets.gluon.queues import CP_ASYNC, WGMMA
-from tilepipe.targets.gpu.hazards import sync_before
+from tilepipe.targets.gpu.hazards import issuer_of, sync_before
 
 Touches = set[tuple[SSAValue, bool]]
 """Buffers in shared memory, each with whether it is written."""
 
 
 def insert_fences(root: Operation) -> None:
-    copies = [op for op in ops_of(root, tile.CopyOp) if isinstance(op.parent_op(), pipe.AsyncOp)]
+    copies = [op for op in ops_of(root, tile.CopyOp) if isinstance(issuer_of(op), pipe.AsyncOp)]
     landing = {touch for copy in copies for touch in _touches(copy)}
 
     def visit(op: Operation, unfenced: Touches) -> Touches:
@@ -33,17 +33,25 @@ def insert_fences(root: Operation) -> None:
             conflicts = ((buffer, True) for buffer, _ in _touches(op))
             overwritten = ((buffer, False) for buffer, writes in _touches(op) if writes)
             if unfenced.isdisjoint((*conflicts, *overwritten)):
+                if isinstance(op, pipe.ReleaseOp):
+                    sync_before(op)  # One thread arrives for all.
                 return unfenced
             sync_before(op, engines=True)
             return set()
-        if isinstance(op, pipe.BarriersOp) and op.next_op:
-            sync_before(op.next_op, engines=True)
+        if isinstance(op, pipe.BarriersOp):
+            user = op.next_op
+            while isinstance(user, pipe.BarriersOp | memref.AllocOp):
+                user = user.next_op
+            assert user is not None
+            sync_before(user, engines=True)
             return set()
         if isinstance(op, pipe.WaitOp) and op.next_op:
             if op.queue.value.data == WGMMA.number:
                 # Each group of warps waits only for its own products, and all read the slot.
                 sync_before(op.next_op)
             return unfenced | landing if op.queue.value.data == CP_ASYNC.number else unfenced
+        if isinstance(op, pipe.PartitionsOp):
+            return unfenced.union(*(inside(region.ops, set()) for region in op.regions))
         if isinstance(op, scf.ForOp):
             unfenced = unfenced | inside(op.body.block.ops, unfenced)
         if isinstance(op, scf.ForOp | scf.IfOp):
@@ -65,11 +73,15 @@ def insert_fences(root: Operation) -> None:
 def _is_engine(op: Operation) -> bool:
     if isinstance(op, tile.ProductOp):
         return op.unit == StringAttr(WGMMA.name)
-    return isinstance(op, tile.CopyOp) and isinstance(op.parent_op(), pipe.SignalOp)
+    if isinstance(op, tile.CopyOp):
+        return isinstance(issuer_of(op), pipe.SignalOp)
+    return isinstance(op, tile.CopyOutOp | pipe.ReleaseOp)
 
 
 def _touches(op: Operation) -> Touches:
-    if not isinstance(op, tile.CopyOp | tile.ReadOp | tile.ProductOp):
+    if not isinstance(
+        op, tile.WindowOp | tile.ReadOp | tile.WriteOp | tile.ProductOp | pipe.ReleaseOp
+    ):
         return set()
     return {
         (buffer_under(touch.buffer), touch.writes)

@@ -17,18 +17,50 @@ class Layout:
     name: str
     """What to call it in the emitted code."""
     text: str
+    """With `{}` in place of its parent."""
+    parent: Layout | None = None
+
+
+def sliced(axis: int, parent: Layout) -> Layout:
+    """For what remains of a tile without this axis."""
+    return Layout(f"{parent.name}_WITHOUT_{axis}", f"gl.SliceLayout({axis}, {{}})", parent)
+
+
+def unsliced(axis: int, layout: Layout) -> Layout | None:
+    return layout.parent if layout.parent and layout == sliced(axis, layout.parent) else None
+
+
+def along(axis: int, rank: int, layout: Layout) -> Layout:
+    """For a vector that lies along one axis of a tile."""
+    for other in reversed(range(rank)):
+        layout = layout if other == axis else sliced(other, layout)
+    return layout
+
+
+def factor(index: int, product: Layout, neighbours: int) -> Layout:
+    return Layout(
+        ("LHS", "RHS")[index], f"gl.DotOperandLayout({index}, {{}}, {neighbours})", product
+    )
 
 
 def blocked(shape: Sequence[int], axis: int, run: int, warps: int) -> Layout:
     """Each thread takes `run` neighbours along `axis`; lanes continue along it, warps go across."""
-    order = [axis, *(other for other in range(len(shape)) if other != axis)]
-    per_thread, lanes, split = ([1] * len(shape) for _ in range(3))
-    per_thread[axis] = min(run, shape[axis])
-    lanes[axis] = min(LANES, shape[axis] // per_thread[axis])
-    lanes[order[-1]] *= LANES // lanes[axis]
-    split[order[-1]] = min(warps, max(1, shape[order[-1]] // lanes[order[-1]]))
-    split[axis] *= warps // split[order[-1]]
+    order = [axis, *(other for other in reversed(range(len(shape))) if other != axis)]
+    per_thread = [min(run, size) if other == axis else 1 for other, size in enumerate(shape)]
+    room = [size // taken for size, taken in zip(shape, per_thread)]
+    lanes = _spread(LANES, room, order)
+    room = [max(1, size // taken) for size, taken in zip(room, lanes)]
+    split = _spread(warps, room, order[::-1])
     return Layout("BLOCKED", f"gl.BlockedLayout({per_thread}, {lanes}, {split}, {order})")
+
+
+def _spread(count: int, room: Sequence[int], order: Sequence[int]) -> list[int]:
+    """Fill the axes in this order; the last takes what is left."""
+    shares = [1] * len(room)
+    for axis in order:
+        shares[axis] = count if axis == order[-1] else min(count, room[axis])
+        count //= shares[axis]
+    return shares
 
 
 def for_fma(rows: int, columns: int, warps: int) -> Layout:
@@ -40,8 +72,12 @@ def for_fma(rows: int, columns: int, warps: int) -> Layout:
     return Layout("FMA", f"gl.BlockedLayout([{side}, {side}], [{down}, {across}], {split}, [1, 0])")
 
 
-def for_mma(rows: int, columns: int, warps: int) -> Layout:
+def for_mma(rows: int, columns: int, warps: int, *, whole_rows: bool) -> Layout:
+    """With `whole_rows` a row stays in one warp if it can: reducing it, or making it a left
+    factor, then needs no shared memory."""
     split = _split_warps(rows // 16, columns // 8, warps, rows, columns)
+    if whole_rows and rows >= 16 * warps:
+        split = [warps, 1]
     return Layout("MMA", f"gl.NVMMADistributedLayout([2, 0], {split}, [16, 8])")
 
 
@@ -77,11 +113,12 @@ def is_swizzled(slot: SSAValue) -> bool:
     return len(shape) == 2 and shape[0] >= 8 and shape[1] * tile.element_bytes(slot) >= 32
 
 
-def shared(slot: SSAValue) -> Layout:
+def shared(slot: SSAValue, rank: int = 2) -> Layout:
+    """`rank` is for TMA, which sees a slot with as many axes as its array."""
     shape, element = tile.shape_of(slot), tile.element_bytes(slot)
     if is_swizzled(slot):
         return Layout(
-            "SHARED", f"gl.NVMMASharedLayout({min(128, shape[1] * element)}, {8 * element}, 2)"
+            "SHARED", f"gl.NVMMASharedLayout({min(128, shape[1] * element)}, {8 * element}, {rank})"
         )
     order = list(reversed(range(len(shape))))
     return Layout("SHARED", f"gl.SwizzledSharedLayout(1, 1, 1, {order})")

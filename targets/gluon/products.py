@@ -10,44 +10,74 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import ops_of, yielded_for
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.queues import WGMMA, has_queue
-from tilepipe.targets.gpu.summary import note
+from tilepipe.targets.summary import note
 
 MMA, FMA = "mma", "fma"
+
+
+def unit_of(op: tile.ProductOp) -> str:
+    assert op.unit is not None
+    return op.unit.data
 
 
 def suits_wgmma(dot: tile.DotOp, warps: int) -> bool:
     rows, columns = tile.shape_of(dot.result)
     return (
         has_queue(dot, WGMMA)
-        and tile.element_of(dot.lhs) != f32
+        and tile.dtype_of(dot.lhs) in ("float16", "bfloat16")
         and layouts.for_wgmma(rows, columns, warps) is not None
     )
 
 
 def choose_units(root: Operation, warps: int) -> None:
     for dot in ops_of(root, tile.DotOp):
-        in_registers = tile.is_tile(dot.lhs) or tile.is_tile(dot.rhs)
         if tile.element_of(dot.lhs) == f32:
             unit, text = FMA, "f32 multiply-adds, since tensor cores would round to tf32"
-        elif not has_queue(dot, WGMMA):
+        elif not has_queue(dot, WGMMA) or not tile.is_float(dot.lhs):
             unit, text = MMA, "mma"
         elif not suits_wgmma(dot, warps):
             unit, text = MMA, f"mma, since the tile is too small for wgmma on {warps} warps"
-        elif in_registers:
-            unit, text = MMA, "mma, since a factor is in registers"
+        elif tile.is_tile(dot.rhs) and not _is_computed(dot.rhs):
+            unit, text = MMA, "mma, since its right factor is kept in registers"
         else:
-            unit, text = WGMMA.name, "wgmma, waited for at once"
+            unit, text = WGMMA.name, "wgmma, waited for by the first work that needs it"
+            if tile.is_tile(dot.rhs):
+                _share_right_factor(dot)
         dot.unit = StringAttr(unit)
         note(dot, text)
 
 
+def _is_computed(value: SSAValue) -> bool:
+    """As against loaded into registers, or carried in them."""
+    while isinstance(op := value.owner, pipe.BlockOp | scf.IfOp | tile.TransposeOp):
+        value = op.source if isinstance(op, tile.TransposeOp) else yielded_for(value)
+    return isinstance(op, Operation) and not isinstance(
+        op, tile.LoadOp | tile.ReadOp | tile.SliceOp
+    )
+
+
+def _share_right_factor(dot: tile.DotOp) -> None:
+    """A wgmma reads it only from shared memory."""
+    builder = FoldingBuilder(InsertPoint.before(dot), dot.location)
+    dot.operands[1] = buffer_holding(builder, dot.rhs, tile.SHARED, dot.rhs.name_hint or "factor")
+
+
+def buffer_holding(
+    builder: FoldingBuilder, value: SSAValue, scope: str, name: str | None
+) -> SSAValue:
+    type_ = MemRefType(tile.element_of(value), tile.shape_of(value), memory_space=StringAttr(scope))
+    buffer = builder.result(memref.AllocOp([], [], type_), name)
+    builder.insert(tile.WriteOp(value, buffer))
+    return buffer
+
+
 def buffer_under(view: SSAValue) -> SSAValue:
-    """The allocation that a slot or a transposed view belongs to."""
-    while isinstance(op := view.owner, pipe.SlotOp | tile.TransposeOp):
+    """The allocation that a slot or a view belongs to."""
+    while isinstance(op := view.owner, pipe.SlotOp | tile.TransposeOp | tile.SliceOp):
         view = op.operands[0]
     return view
 
@@ -112,7 +142,8 @@ def _carried_sum(block: pipe.BlockOp, loop: scf.ForOp) -> tile.DotOp | None:
 def _filler(factor: SSAValue, loop: scf.ForOp) -> pipe.BlockOp | None:
     """The block of this loop that copies a factor into its buffer."""
     users = (use.operation for use in buffer_under(factor).uses)
-    block = next(user for user in users if isinstance(user, tile.CopyOp)).parent_op()
+    copy = next((user for user in users if isinstance(user, tile.CopyOp)), None)
+    block = copy and copy.parent_op()
     return block if isinstance(block, pipe.BlockOp) and block.parent_op() is loop else None
 
 
@@ -121,9 +152,7 @@ def _accumulate_in_buffer(dot: tile.DotOp, loop: scf.ForOp) -> scf.ForOp:
     assert isinstance(block, pipe.BlockOp) and isinstance(total, BlockArgument) and terminator
     position = total.index - 1
     builder = FoldingBuilder(InsertPoint.before(loop), dot.location)
-    type_ = MemRefType(f32, tile.shape_of(total), memory_space=StringAttr(tile.LOCAL))
-    buffer = builder.result(memref.AllocOp([], [], type_), total.name_hint)
-    builder.insert(tile.WriteOp(loop.iter_args[position], buffer))
+    buffer = buffer_holding(builder, loop.iter_args[position], tile.LOCAL, total.name_hint)
 
     terminator.operands = [v for index, v in enumerate(terminator.operands) if index != position]
     block.terminator.operands = []

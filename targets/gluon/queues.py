@@ -17,6 +17,7 @@ class Queue(NamedTuple):
 CP_ASYNC = Queue("cp.async", 0)
 TMA = Queue("tma", 1)
 WGMMA = Queue("wgmma", 2)
+TMA_STORE = Queue("tma", 3)
 
 
 def has_queue(op: Operation, queue: Queue) -> bool:

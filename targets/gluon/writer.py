@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from xdsl.dialects import func, memref
-from xdsl.ir import SSAValue
+from xdsl.dialects import func, memref, scf
+from xdsl.ir import Block, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ancestors, ops_of
+from tilepipe.errors import Error
+from tilepipe.lowering.tiles import splat_of
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.layouts import Layout
-from tilepipe.targets.gluon.queues import CP_ASYNC
+from tilepipe.targets.gluon.queues import CP_ASYNC, TMA_STORE
 from tilepipe.targets.gluon.tile_writer import TileWriter
-from tilepipe.targets.gpu.summary import size_in_bytes
+from tilepipe.targets.gpu.hazards import issuer_of
 from tilepipe.targets.gpu.text import Expr, call, infix, number
 from tilepipe.targets.gpu.writer import TRITON_TYPES
+from tilepipe.targets.summary import size_in_bytes
+
+_PRODUCER_REGISTERS = 40
 
 
 class GluonWriter(TileWriter):
@@ -22,6 +28,8 @@ class GluonWriter(TileWriter):
         super().__init__(function, num_warps)
         self._sums: list[str] = []
         """The variables that wgmmas in flight are adding to."""
+        self._factors: dict[Block | None, list[Expr]] = {}
+        """What they read. Unless a wait names it, Triton may reuse its registers or memory."""
 
     # Buffers
 
@@ -37,67 +45,112 @@ class GluonWriter(TileWriter):
 
     def pipe_slot(self, op: pipe.SlotOp) -> None:
         trip = constant_of(op.trip)
-        position = infix(self.exprs[op.trip], "%", number(op.versions))
+        is_power = op.versions.bit_count() == 1
+        position = infix(
+            self.exprs[op.trip], "&" if is_power else "%", number(op.versions - is_power)
+        )
         if op.in_range is not None:
             position = self.exprs[op.trip]
         elif trip is not None or op.versions == 1:
             position = number((trip or 0) % op.versions)
         self.exprs[op.slot] = call(f"{self.exprs[op.ring]}.index", position)
 
-    def tile_read(self, op: tile.ReadOp) -> None:
-        if tile.scope_of(op.buffer) == tile.SHARED:
-            self.define(op.tile, self._in_layout(op.buffer, self._home(op.tile)))
+    def tile_transpose(self, op: tile.TransposeOp) -> None:
+        if tile.is_tile(op.source):
+            super().tile_transpose(op)
+        else:
+            order = tuple(reversed(range(len(tile.shape_of(op.source)))))
+            self.exprs[op.result] = call(f"{self.exprs[op.source]}.permute", order)
+
+    def tile_slice(self, op: tile.SliceOp) -> None:
+        if tile.is_tile(op.source):
+            super().tile_slice(op)
             return
-        name, layout = self.exprs[op.buffer], self._sum_layout(op.buffer)
+        view = self.exprs[op.source]
+        for axis, (offset, size) in enumerate(zip(op.offsets, tile.shape_of(op.result))):
+            if size < tile.shape_of(op.source)[axis]:
+                view = call(f"{view}.slice", constant_of(offset), size, axis)
+        self.exprs[op.result] = view
+
+    def tile_read(self, op: tile.ReadOp) -> None:
+        layout = self.layouts.of(op.tile)
+        if tile.scope_of(op.buffer) == tile.SHARED:
+            self.define(op.tile, self._in_layout(op.buffer, layout))
+            return
+        name = self.exprs[op.buffer]
         self._sums.remove(name.text)
-        if layout == self._home(op.tile):
+        if (held := self._sum_layout(op.buffer)) == layout:
             self.exprs[op.tile] = name
         else:
-            self.define(op.tile, self._convert(name, layout, self._home(op.tile)))
+            self.define(op.tile, self._convert(name, held, layout))
 
     def tile_write(self, op: tile.WriteOp) -> None:
         name = self.exprs[op.buffer].text
-        self._sums.append(name)
-        self.out.add(f"{name} = {self._in_layout(op.tile, self._sum_layout(op.buffer))}")
+        if tile.scope_of(op.buffer) == tile.SHARED:
+            self.out.add(f"{name}.store({self.operand(op.tile)})")
+        else:
+            self._sums.append(name)
+            self.out.add(f"{name} = {self._in_layout(op.tile, self._sum_layout(op.buffer))}")
 
     def _sum_layout(self, buffer: SSAValue) -> Layout:
-        layout = layouts.for_wgmma(
-            tile.shape_of(buffer)[0], tile.shape_of(buffer)[1], self.num_warps
-        )
-        assert layout is not None
-        return layout
+        users = (use.operation for use in buffer.uses)
+        if (product := next((u for u in users if isinstance(u, tile.AccumulateOp)), None)) is None:
+            raise Error(
+                "a buffer in registers can only hold a product's sum", place_of(self.function)
+            )
+        return self.layouts.of_sum(product)
 
     def tile_copy(self, op: tile.CopyOp) -> None:
-        parent, slot = op.parent_op(), self.exprs[op.buffer]
-        if isinstance(parent, pipe.SignalOp):
-            offsets = [self.exprs[offset].text for offset in op.offsets]
-            corner = ", ".join(offsets if op.transposed is None else offsets[::-1])
-            arguments = [self._descriptor(op), f"[{corner}]", self.exprs[parent.barrier], slot]
-            self.out.add_call(self._use("tma_load"), [*arguments, *self._condition(op)])
-        elif isinstance(parent, pipe.AsyncOp):
-            self.out.add_call(self._use("cp_async_load"), [slot, *self._access(op)])
+        engine, slot = issuer_of(op), self.exprs[op.buffer]
+        if isinstance(engine, pipe.SignalOp):
+            descriptor, corner, box = self._for_tma(op, op.buffer, op.transposed is not None)
+            arguments = [descriptor, corner, self.exprs[engine.barrier], box]
+            self.out.add_call(self.use("tma_load"), [*arguments, *self._condition(op)])
+        elif engine is not None:
+            self.out.add_call(self.use("cp_async_load"), [slot, *self.access(op)])
         else:
             name = self.names.fresh(op.buffer.name_hint or "t")
-            self.out.add_call(f"{name} = gl.load", [*self._access(op), self.fill(op.fill)])
+            self.out.add_call(f"{name} = gl.load", [*self.access(op), self.fill(op.fill)])
             self.out.add(f"{slot}.store({name})")
+
+    def tile_copy_out(self, op: tile.CopyOutOp) -> None:
+        self.out.add_call(self.use("tma_store"), self._for_tma(op, op.buffer, False))
 
     def _condition(self, op: tile.CopyOp) -> list[str]:
         return [] if op.condition is None else [f"pred={self.exprs[op.condition]}"]
 
-    def _descriptor(self, op: tile.CopyOp) -> Expr:
-        name, shape = self.arguments[op.array], list(tile.shape_of(op.buffer))
-        layout = layouts.shared(op.buffer).text
-        order = "" if op.transposed is None else "[::-1]"
-        sizes, strides = f"list({name}.shape){order}", f"list({name}.stride()){order}"
-        host = call(self._use("TensorDescriptor"), name, sizes, strides, shape, layout)
-        type_ = f"{TRITON_TYPES[tile.element_of(op.array).name]}[{shape[0]},{shape[1]}]"
-        return self.parameter(op.array, "_tma", host.text, type_, host.text, layout)
+    def _for_tma(self, op: tile.WindowOp, buffer: SSAValue, flipped: bool) -> list[Expr]:
+        """The descriptor, the corner, and the buffer with as many axes as the array."""
+        name, rank = self.arguments[op.array], len(op.offsets)
+        axes = [*range(rank - 2), *((rank - 1, rank - 2) if flipped else (rank - 2, rank - 1))]
+        box = [*[1] * (rank - 2), *tile.shape_of(buffer)]
+        layout = layouts.shared(buffer, rank).text
+        sizes, strides = (
+            f"[{values}[axis] for axis in {axes}]" if flipped else f"list({values})"
+            for values in (f"{name}.shape", f"{name}.stride()")
+        )
+        host = call(self.use("TensorDescriptor"), name, sizes, strides, box, layout)
+        type_ = f"{TRITON_TYPES[tile.dtype_of(op.array)]}[{','.join(map(str, box))}]"
+        return [
+            self.parameter(op.array, "_tma", host.text, type_, host.text, layout),
+            Expr(f"[{', '.join(self.exprs[op.offsets[axis]].text for axis in axes)}]"),
+            self.exprs[buffer] if rank == 2 else call(f"{self.exprs[buffer]}.reshape", box),
+        ]
 
     def tile_accumulate(self, op: tile.AccumulateOp) -> None:
-        arguments = [*(self.exprs[value] for value in op.operands), "is_async=True"]
-        self.out.add_call(
-            f"{self.exprs[op.total]} = {self._use('hopper.warpgroup_mma')}", arguments
+        lhs, rhs = self.wgmma_factors(op)
+        if tile.is_tile(op.lhs) and not lhs.text.isidentifier():
+            self.out.add(f"{(name := self.names.fresh(op.lhs.name_hint or 'factor'))} = {lhs}")
+            lhs = Expr(name)
+        self._factors.setdefault((issuer_of(op) or op).parent, []).extend((lhs, rhs))
+        start = (issuer_of(op) or op).prev_op
+        is_first = (
+            isinstance(start, tile.WriteOp)
+            and start.buffer is op.total
+            and splat_of(start.tile) == 0
         )
+        arguments = [lhs, rhs, self.exprs[op.total], *["use_acc=False"] * is_first, "is_async=True"]
+        self.out.add_call(f"{self.exprs[op.total]} = {self.use('hopper.warpgroup_mma')}", arguments)
 
     # Synchronisation
 
@@ -107,30 +160,46 @@ class GluonWriter(TileWriter):
     def pipe_commit(self, op: pipe.CommitOp) -> None:
         # Gluon commits each wgmma itself.
         if op.queue.value.data == CP_ASYNC.number:
-            self.out.add(f"{self._use('ampere.async_copy.commit_group')}()")
+            self.out.add(f"{self.use('ampere.async_copy.commit_group')}()")
 
     def pipe_wait(self, op: pipe.WaitOp) -> None:
         count = op.count.value.data
         if op.queue.value.data == CP_ASYNC.number:
-            self.out.add(f"{self._use('ampere.async_copy.wait_group')}({count})")
+            self.out.add(f"{self.use('ampere.async_copy.wait_group')}({count})")
+        elif op.queue.value.data == TMA_STORE.number:
+            self._wait_for_stores(op, count)
         else:
-            sums = ", ".join(self._sums)
-            self.out.add(
-                f"{sums} = {self._use('hopper.warpgroup_mma_wait')}({count}, deps=[{sums}])"
+            factors = [] if count else self._factors.pop(op.parent, [])
+            held = list(dict.fromkeys(factor.text for factor in factors))
+            self.out.add_call(
+                f"{', '.join(self._sums)} = {self.use('hopper.warpgroup_mma_wait')}",
+                [count, f"deps=[{', '.join([*self._sums, *held])}]"],
+                ("[0]" if len(self._sums) == 1 else f"[:{len(self._sums)}]") * bool(held),
             )
+
+    def _wait_for_stores(self, op: pipe.WaitOp, count: int) -> None:
+        if not any(isinstance(outer, scf.ForOp) for outer in ancestors(op)):
+            self.out.add(f"{self.use('hopper.tma.store_wait')}({count})")
+            return
+        # That frees only the source. A later store may hit the same elements, so wait for all.
+        wait = f'"cp.async.bulk.wait_group {count};"'
+        self.out.add_call("gl.inline_asm_elementwise", [wait, '"=r"', [], "gl.int32", False, 1])
 
     def pipe_sync(self, op: pipe.SyncOp) -> None:
         if op.engines is not None:
-            self.out.add(f"{self._use('hopper.fence_async_shared')}()")
-        self.out.add(f"{self._use('barrier')}()")
+            self.out.add(f"{self.use('hopper.fence_async_shared')}()")
+        self.out.add(f"{self.use('barrier')}()")
 
     def pipe_barriers(self, op: pipe.BarriersOp) -> None:
-        shape, layout = list(tile.shape_of(op.ring)), self._use("hopper.mbarrier.MBarrierLayout()")
+        shape, layout = list(tile.shape_of(op.ring)), self.use("hopper.mbarrier.MBarrierLayout()")
         self.define_call(op.ring, "gl.allocate_shared_memory", ["gl.int64", shape, layout])
         self._for_each_barrier(op.ring, "init", ", count=1")
 
     def memref_dealloc(self, op: memref.DeallocOp) -> None:
-        self._for_each_barrier(op.memref, "invalidate", "")
+        if isinstance(op.memref.owner, pipe.BarriersOp):
+            self._for_each_barrier(op.memref, "invalidate", "")
+        elif tile.scope_of(op.memref) == tile.SHARED:
+            self.out.add(f"{self.exprs[op.memref]}._keep_alive()")
 
     def _for_each_barrier(self, ring: SSAValue, function: str, options: str) -> None:
         slot = self.names.fresh("n")
@@ -138,11 +207,28 @@ class GluonWriter(TileWriter):
         self.out.add(f"    hopper.mbarrier.{function}({self.exprs[ring]}.index({slot}){options})")
 
     def pipe_signal(self, op: pipe.SignalOp) -> None:
-        copies = list(ops_of(op, tile.CopyOp))
+        if not (copies := list(ops_of(op, tile.CopyOp))):
+            self._arrive(op.barrier)
+            return
         size = sum(size_in_bytes(copy.buffer) for copy in copies)
         arguments = [self.exprs[op.barrier], size, *self._condition(copies[0])]
         self.out.add_call("hopper.mbarrier.expect", arguments)
         self.write_block(op.body.block)
+
+    def pipe_release(self, op: pipe.ReleaseOp) -> None:
+        self._arrive(op.barrier)
+
+    def _arrive(self, barrier: SSAValue) -> None:
+        self.out.add(f"hopper.mbarrier.arrive({self.exprs[barrier]}, count=1)")
+
+    def pipe_partitions(self, op: pipe.PartitionsOp) -> None:
+        consumer = self.write_partition("consumer", op.consumer.block)
+        producer = self.write_partition("producer", op.producer.block)
+        self.out.add("gl.warp_specialize(")
+        self.out.add(f"    [{consumer},")
+        self.out.add(f"     {producer}],")
+        self.out.add(f"    [1], [{_PRODUCER_REGISTERS}],")
+        self.out.add(")")
 
     def pipe_await(self, op: pipe.AwaitOp) -> None:
         self.out.add_call("hopper.mbarrier.wait", [self.exprs[op.barrier], self.exprs[op.parity]])

@@ -6,52 +6,64 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
-from xdsl.dialects import scf
+from xdsl.dialects import memref, scf
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import ancestors
 from tilepipe.lowering.analysis.accesses import indices_of
-from tilepipe.lowering.analysis.effects import touches_of
+from tilepipe.lowering.analysis.effects import touches_of, written_buffers
 from tilepipe.lowering.analysis.overlap import Overlap
 from tilepipe.lowering.analysis.spans import SpanAnalysis
 
 
+def array_accesses(root: Operation) -> dict[SSAValue, list[Operation]]:
+    accesses: dict[SSAValue, list[Operation]] = defaultdict(list)
+    for op in root.walk():
+        if isinstance(op, tile.WindowOp | memref.LoadOp | memref.StoreOp):
+            accesses[op.array if isinstance(op, tile.WindowOp) else op.memref].append(op)
+    return accesses
+
+
 def revisited_arrays(root: Operation) -> set[SSAValue]:
     """The arrays in which a block may touch an element that it also writes at another time."""
-    accesses: dict[SSAValue, list[tile.WindowOp]] = defaultdict(list)
-    for op in ops_of(root, tile.WindowOp):
-        accesses[op.array].append(op)
+    written = written_buffers(root)
     return {
-        op.array
-        for op in ops_of(root, tile.StoreOp)
-        if len(accesses[op.array]) > 1 or _may_repeat(op)
+        array
+        for array, ops in array_accesses(root).items()
+        if array in written
+        and not all(isinstance(op, tile.AtomicAddOp) for op in ops)
+        and (len(ops) > 1 or _may_repeat(ops[0]))
     }
 
 
-def _may_repeat(store: tile.StoreOp) -> bool:
-    parent = store.parent_op()
-    while parent is not None:
-        if isinstance(parent, scf.ForOp):
-            footprint = indices_of(touches_of(store)[0], SpanAnalysis(parent))
-            if Overlap.of(parent).carried_distance(footprint, footprint):
+def _may_repeat(store: Operation) -> bool:
+    for loop in ancestors(store):
+        if isinstance(loop, scf.ForOp):
+            footprint = indices_of(touches_of(store)[-1], SpanAnalysis(loop))
+            if Overlap.of(loop).carried_distance(footprint, footprint):
                 return True
-        parent = parent.parent_op()
     return False
+
+
+def issuer_of(op: Operation) -> pipe.AsyncOp | pipe.SignalOp | None:
+    """The op that starts `op` asynchronously, if one does."""
+    return next((o for o in ancestors(op) if isinstance(o, pipe.AsyncOp | pipe.SignalOp)), None)
 
 
 def sync_before(op: Operation, *, engines: bool = False) -> None:
     """Make the block's threads meet before `op`, or before the asynchronous work that it is in."""
-    while isinstance(parent := op.parent_op(), pipe.AsyncOp | pipe.SignalOp):
-        op = parent
+    op = issuer_of(op) or op
     syncs = [near for near in (op.prev_op, op) if isinstance(near, pipe.SyncOp)]
     if not any(sync.engines is not None or not engines for sync in syncs):
+        if isinstance(op.prev_op, pipe.SyncOp):
+            Rewriter.erase_op(op.prev_op)
         FoldingBuilder(InsertPoint.before(op), op.location).insert(pipe.SyncOp(engines=engines))
 
 
 def order_accesses(root: Operation, arrays: Collection[SSAValue]) -> None:
-    for op in ops_of(root, tile.WindowOp):
-        if op.array in arrays:
+    for array, ops in array_accesses(root).items():
+        for op in ops if array in arrays else ():
             sync_before(op)

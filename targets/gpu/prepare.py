@@ -3,34 +3,57 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
-from xdsl.dialects import func
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
+from xdsl.ir import Operation
 from xdsl.transforms.common_subexpression_elimination import cse
 from xdsl.transforms.dead_code_elimination import dce
 
-from tilepipe.dialects import tile
+from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
-from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.dialects.queries import ancestors, chip_of, ops_of, yielded_for
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import CapacityError, Error
+from tilepipe.lowering import expansions
+from tilepipe.lowering.analysis.effects import written_buffers
+from tilepipe.lowering.branches import SplitLoadsFromBranches
 from tilepipe.lowering.division import ExpandRoundingDivision
 from tilepipe.lowering.folding import FoldIndexArithmetic
 from tilepipe.lowering.pipeliner import outline_loops
 from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern
 from tilepipe.targets.gpu.options import NUM_WARPS, check_warps
+from tilepipe.targets.gpu.padding import pad_tiles
 
-MIN_PRODUCT_SIZE = 16
+BAND = "tile.band"
+"""On a grid of two axes: its blocks start in bands of this many rows, column by column."""
+
+_BAND_ROWS = 8
 
 
 def prepare(module: ModuleOp) -> None:
-    if next(ops_of(module, tile.StoreOp), None) is None:
+    if not written_buffers(module):
         raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
-    _check_tiles(module)
     apply_pattern(FuseAddIntoProduct(), module)
     dce(module)
+    apply_pattern(SplitLoadsFromBranches(), module)
     outline_loops(module)
+    for pattern in (
+        expansions.ExpandTanh(),
+        expansions.ExpandTileDivision(),
+        expansions.ExpandThinProduct(),
+        expansions.ExpandWideIntegerProduct(),
+        expansions.ExpandBroadcastRank(),
+    ):
+        apply_pattern(pattern, module)
+    pad_tiles(module)
+    _check_tiles(module)
+    for grid in ops_of(module, tile.GridOp):
+        # Blocks that run together then share most of their factors in the L2 cache.
+        if len(grid.extents) == 2 and any(ops_of(grid, tile.ProductOp)):
+            grid.attributes[BAND] = IntegerAttr(_BAND_ROWS, i64)
 
 
 def finish(module: ModuleOp) -> None:
@@ -45,40 +68,39 @@ def _check_tiles(module: ModuleOp) -> None:
     registers = chip_of(module).option("scopes")[tile.LOCAL] // 4
     for op in module.walk():
         for shape in (tile.shape_of(result) for result in op.results if tile.is_tile(result)):
-            shown = "x".join(map(str, shape))
-            if any(size & (size - 1) for size in shape):
-                raise Error(
-                    f"a GPU needs tile sizes that are powers of two, and this tile is {shown}; "
-                    "round them up (the arrays themselves may have any size)",
-                    place_of(op),
-                )
             if math.prod(shape) > registers:
                 raise CapacityError(
-                    f"this tile is {shown}, and a block has {registers:,} registers; "
-                    "use a smaller tile",
-                    place_of(op),
-                )
-        if isinstance(op, tile.DotOp):
-            sizes = (*tile.shape_of(op.lhs), *tile.shape_of(op.rhs))
-            if min(sizes) < MIN_PRODUCT_SIZE:
-                raise Error(
-                    f"a GPU multiplies tiles of at least {MIN_PRODUCT_SIZE} on each side, and one "
-                    f"here is {min(sizes)}; use a larger tile (the arrays may be smaller)",
+                    f"this tile is {'x'.join(map(str, shape))} in powers of two, and a block has "
+                    f"{registers:,} registers; use a smaller tile",
                     place_of(op),
                 )
 
 
 def choose_warps(module: ModuleOp) -> int:
-    """Unless the function says, enough for each thread to hold 128 sums of a product on tensor
-    cores, or 64 of any other. The choice is kept on the function."""
+    """Unless the function says, enough for each thread to hold 128 sums of a loop's products on
+    tensor cores, or 64 of any other, or 128 of any tile. The choice is kept on the function."""
     (function,) = ops_of(module, func.FuncOp)
     if isinstance(given := function.attributes.get(NUM_WARPS), IntegerAttr):
         return check_warps(given.value.data, function)
+    sums: Counter[Operation | None] = Counter()
+    for op in ops_of(module, tile.ProductOp):
+        if not _adds_to_a_product(op):
+            loop = next((outer for outer in ancestors(op) if isinstance(outer, scf.ForOp)), None)
+            sums[loop] += math.prod(tile.shape_of(op.operands[2])) * (
+                1 + (tile.element_bytes(op.lhs) > 2)
+            )
+    tiles = (
+        math.prod(tile.shape_of(v)) for op in module.walk() for v in op.results if tile.is_tile(v)
+    )
     lanes: int = chip_of(module).option("warp_size")
-    needs = [
-        math.prod(tile.shape_of(op.operands[2])) * tile.element_bytes(op.lhs) // (256 * lanes)
-        for op in ops_of(module, tile.ProductOp)
-    ]
-    warps = min(max([4, *needs]), 512 // lanes)
+    needed = max([4, *(-(-count // (128 * lanes)) for count in (*sums.values(), *tiles))])
+    warps = min(1 << (needed - 1).bit_length(), 512 // lanes)
     function.attributes[NUM_WARPS] = IntegerAttr(warps, i64)
     return warps
+
+
+def _adds_to_a_product(op: tile.ProductOp) -> bool:
+    addend = op.operands[2]
+    while isinstance(addend.owner, pipe.BlockOp | scf.ForOp):
+        addend = yielded_for(addend)
+    return isinstance(addend.owner, tile.DotOp)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from xdsl.dialects import arith, memref, scf
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr
+from xdsl.dialects.builtin import FloatAttr, IntegerAttr, i1
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilepipe.dialects import tile
@@ -24,9 +24,18 @@ INFIX = {
     "arith.remsi": "%",
     "arith.remui": "%",
     "arith.andi": "&",
+    "arith.ori": "|",
+    "arith.xori": "^",
+    "arith.shli": "<<",
+    "arith.shrsi": ">>",
     "arith.addf": "+",
     "arith.subf": "-",
     "arith.mulf": "*",
+}
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_SCALAR_PREDICATES = {
+    "arith.cmpi": (arith.CMPI_COMPARISON_OPERATIONS, ("eq", "ne", "slt", "sle", "sgt", "sge")),
+    "arith.cmpf": (arith.CMPF_COMPARISON_OPERATIONS, ("oeq", "une", "olt", "ole", "ogt", "oge")),
 }
 _EXTREMES = {"arith.minsi": "min", "arith.maxsi": "max"}
 
@@ -59,19 +68,29 @@ class ScalarWriter(ABC):
         """`value`, in the form that a variable of its type holds."""
         return self.exprs[value]
 
+    def operand_like(self, value: SSAValue, like: SSAValue) -> Expr:
+        """The same, ready to meet or to become `like`."""
+        return self.operand(value)
+
     def write(self, op: Operation) -> None:
         if op.name in INFIX:
             self.write_infix(op, INFIX[op.name])
+        elif op.name in _SCALAR_PREDICATES:
+            self._write_comparison(op)
         elif op.name in _EXTREMES:
-            a, b = (self.exprs[value] for value in op.operands)
+            a, b = self.elementwise(op)
             self.define(op.results[0], self.extreme(_EXTREMES[op.name], a, b))
         elif method := getattr(self, op.name.replace(".", "_"), None):
             method(op)
         else:
             raise Error(f"this back end cannot emit {op_name(op)}", place_of(op))
 
+    def elementwise(self, op: Operation, first: int = 0) -> list[Expr]:
+        """The operands, from `first` on, of an op that works element by element."""
+        return [self.exprs[value] for value in op.operands[first:]]
+
     def write_infix(self, op: Operation, symbol: str) -> None:
-        a, b = (self.exprs[value] for value in op.operands)
+        a, b = self.elementwise(op)
         self.define(op.results[0], infix(a, symbol, b))
 
     def write_block(self, block: Block) -> None:
@@ -101,20 +120,28 @@ class ScalarWriter(ABC):
     def arith_constant(self, op: arith.ConstantOp) -> None:
         if not isinstance(op.value, IntegerAttr | FloatAttr):
             raise Error("this back end emits only scalar constants", place_of(op))
-        self.exprs[op.result] = self.literal(op.value.value.data)
+        self.exprs[op.result] = self.constant(op.value)
 
-    def arith_cmpi(self, op: arith.CmpiOp) -> None:
-        if arith.CMPI_COMPARISON_OPERATIONS[op.predicate.value.data] != "slt":
-            raise Error("this back end compares integers only with slt", place_of(op))
-        self.define(op.result, infix(self.exprs[op.lhs], "<", self.exprs[op.rhs]))
+    def constant(self, attribute: tile.Fill) -> Expr:
+        value = attribute.value.data
+        return Expr(str(bool(value))) if attribute.type == i1 else self.literal(value)
+
+    def _write_comparison(self, op: Any) -> None:
+        names, supported = _SCALAR_PREDICATES[op.name]
+        if (name := names[op.predicate.value.data]) not in supported:
+            raise Error(f"this back end compares with {', '.join(supported)}", place_of(op))
+        self.write_infix(op, COMPARISONS[name[-2:]])
 
     def memref_dim(self, op: memref.DimOp) -> None:
         axis = constant_of(op.index)
         assert axis is not None
         self.exprs[op.result] = self.size(op.source, axis)
 
-    def _assign(self, names: Sequence[str], values: Sequence[SSAValue]) -> None:
-        pairs = [(n, text) for n, v in zip(names, values) if (text := self.operand(v).text) != n]
+    def _assign(self, names: Sequence[str], terminator: Operation, op: Operation) -> None:
+        texts = (
+            self.operand_like(v, like).text for v, like in zip(terminator.operands, op.results)
+        )
+        pairs = [(name, text) for name, text in zip(names, texts) if text != name]
         if pairs:
             self.out.add(" = ".join(", ".join(side) for side in zip(*pairs)))
 
@@ -125,7 +152,7 @@ class ScalarWriter(ABC):
         positions = {inner: position for position, inner in enumerate(body.ops)}
         variables = []
         for argument, initial, last in zip(carried, op.iter_args, yielded.operands):
-            first = self.operand(initial)
+            first = self.operand_like(initial, argument)
             is_moved = last is not argument and (last.owner not in positions or last.owner.regions)
             if is_moved and first.text.isidentifier():
                 first = self.fresh_copy(first)
@@ -144,7 +171,7 @@ class ScalarWriter(ABC):
         self.out.add(f"for {self.variable(counter, 'trip')} in {self.loop_range(op, bounds)}:")
         with self.out.indented():
             self.write_block(body)
-            self._assign(variables, yielded.operands)
+            self._assign(variables, yielded, op)
         self.exprs.update(zip(op.results, map(Expr, variables)))
 
     def loop_range(self, op: scf.ForOp, bounds: Sequence[Expr]) -> Expr:
@@ -158,7 +185,7 @@ class ScalarWriter(ABC):
                 with self.out.indented():
                     self.write_block(region.block)
                     yielded: Any = region.block.last_op
-                    self._assign(variables, yielded.operands)
+                    self._assign(variables, yielded, op)
         self.exprs.update(zip(op.results, map(Expr, variables)))
 
 

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 WIDTH = 100
 
 _ATOM = 9
-_PRECEDENCE = {"<": 1, ">=": 1, "==": 1, "&": 2, "+": 3, "-": 3, "*": 4, "/": 4, "//": 4, "%": 4}
+_LEVELS = ("< <= > >= == !=", "|", "^", "&", "<< >>", "+ -", "* / // %")
+_PRECEDENCE = {symbol: level for level, line in enumerate(_LEVELS, 1) for symbol in line.split()}
 
 
 @dataclass(frozen=True)

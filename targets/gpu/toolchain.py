@@ -18,7 +18,7 @@ from tilepipe import emitted
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of
 from tilepipe.errors import Error
-from tilepipe.targets.gpu import cache
+from tilepipe.targets import cache
 from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, GpuProgram
 
 _CACHE_FORMAT = 2

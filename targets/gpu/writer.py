@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import struct
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
-from xdsl.dialects import func, scf, ub
-from xdsl.dialects.builtin import MemRefType, f32
-from xdsl.ir import Operation, SSAValue
+from xdsl.dialects import arith, cf, func, memref, scf
+from xdsl.dialects.builtin import IntegerAttr, MemRefType
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import INDEX, constant_of
@@ -18,18 +16,34 @@ from tilepipe.dialects.locations import place_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.lowering.analysis.spans import SpanAnalysis
+from tilepipe.targets.gpu.arithmetic import ArithmeticWriter
+from tilepipe.targets.gpu.prepare import BAND
 from tilepipe.targets.gpu.program import Parameter
-from tilepipe.targets.gpu.scalars import ScalarWriter
 from tilepipe.targets.gpu.text import Expr, Lines, Names, call, chain, infix, number
 
-TRITON_TYPES = {"f16": "fp16", "bf16": "bf16", "f32": "fp32"}
-
-_SMALLEST_NORMAL = 2.0**-126
+TRITON_TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "int8": "i8",
+    "uint8": "u8",
+    "int32": "i32",
+    "bool": "u1",
+}
 
 # Names that the emitted file uses, or that Triton's launcher takes for its own.
 _RESERVED = (
     *("triton", "tl", "gluon", "gl", "ampere", "hopper", "launch", "TensorDescriptor"),
-    *("cp_async_load", "tma_load", "barrier", "check_array", "grid", "warmup", "options"),
+    *(
+        "cp_async_load",
+        "tma_load",
+        "tma_store",
+        "barrier",
+        "check_array",
+        "grid",
+        "warmup",
+        "options",
+    ),
     *("num_warps", "num_stages", "debug", "device", "stream", "backend", "params"),
     *("specialization", "specialize_impl", "enable_fp_fusion", "num_ctas", "maxnreg"),
 )
@@ -50,6 +64,11 @@ def mask_of(bounds: Sequence[Bound]) -> Expr:
     return chain("&", [infix(bound.index, bound.symbol, bound.limit) for bound in bounds])
 
 
+def range_name(axis: int, shape: Sequence[int]) -> str:
+    """What to call the indices along one axis of a tile."""
+    return f"{('rows', 'columns')[axis] if len(shape) == 2 else 'range'}{shape[axis]}"
+
+
 def _is_fixed(value: SSAValue, access: Operation) -> bool:
     loop = access.parent_op()
     while loop is not None and not isinstance(loop, scf.ForOp):
@@ -57,11 +76,16 @@ def _is_fixed(value: SSAValue, access: Operation) -> bool:
     return loop is None or ((span := SpanAnalysis(loop)(value)) is not None and not span.slope)
 
 
-class KernelWriter(ScalarWriter):
-    language: ClassVar[str]
-    """The name under which the language's module is imported."""
-    decorator: ClassVar[str]
+@dataclass(frozen=True)
+class Partition:
+    """A function that some of a block's warps run."""
 
+    name: str
+    parameters: list[str]
+    lines: list[str]
+
+
+class KernelWriter(ArithmeticWriter):
     def __init__(self, function: func.FuncOp, num_warps: int) -> None:
         super().__init__(Names(_RESERVED))
         self.function = function
@@ -76,13 +100,16 @@ class KernelWriter(ScalarWriter):
         self.entry = self.names.fresh(function.sym_name.data)
         self._parameters: dict[tuple[int, str, object], Parameter] = {}
         self._hoisted: dict[str, Expr] = {}
+        self._mentioned: dict[str, None] = {}
+        """The kernel's parameters that the function being written has used."""
+        self.partitions: list[Partition] = []
 
     @abstractmethod
     def imports(self) -> list[str]: ...
 
     @abstractmethod
-    def full(self, like: SSAValue, value: Expr) -> Expr:
-        """A tile like `like`, filled with a scalar."""
+    def access(self, op: tile.WindowOp) -> tuple[Expr, str]:
+        """The pointers of an access, and its mask as a keyword argument."""
 
     def write_function(self) -> None:
         for argument, name in self.arguments.items():
@@ -113,7 +140,29 @@ class KernelWriter(ScalarWriter):
             name = self.names.fresh(base + suffix) if suffix else base
             is_aligned = type_.startswith("*") and tile.ArrayFacts.of(argument).alignment > 1
             self._parameters[key] = Parameter(name, type_, host, is_aligned, descriptor_layout)
+        self._mentioned[self._parameters[key].name] = None
         return Expr(self._parameters[key].name)
+
+    @property
+    def lines(self) -> list[str]:
+        return [*self.preamble.lines, *([""] if self.preamble.lines else []), *self.out.lines]
+
+    def write_partition(self, name: str, body: Block) -> str:
+        """Write `body` as a function of its own. Gives the text of that with its arguments."""
+        saved = self.out, self.preamble, self._hoisted, self._mentioned, self.exprs
+        self.out, self.preamble, self._hoisted, self._mentioned = Lines(1), Lines(1), {}, {}
+        self.exprs, passed = dict(self.exprs), {}
+        for value in dict.fromkeys(value for op in body.walk() for value in op.operands):
+            if value in self.exprs and not isinstance(value.owner, arith.ConstantOp):
+                outer = self.exprs[value].text
+                if not outer.isidentifier():
+                    self.exprs[value] = Expr(self.names.fresh(value.name_hint or "t"))
+                passed[self.exprs[value].text] = outer
+        self.write_block(body)
+        passed |= {parameter: parameter for parameter in self._mentioned}
+        self.partitions.append(Partition(self.names.fresh(name), list(passed), self.lines))
+        self.out, self.preamble, self._hoisted, self._mentioned, self.exprs = saved
+        return f"({self.partitions[-1].name}, ({', '.join(passed.values())},))"
 
     def hoist(self, name: str, text: str, annotation: str = "") -> Expr:
         """A variable at the top of the function that holds `text`."""
@@ -130,7 +179,7 @@ class KernelWriter(ScalarWriter):
             self.preamble.add(line)
 
     def pointer(self, array: SSAValue) -> Expr:
-        type_ = f"*{TRITON_TYPES[tile.element_of(array).name]}"
+        type_ = f"*{TRITON_TYPES[tile.dtype_of(array)]}"
         return self.parameter(array, "", None, type_, self.arguments[array])
 
     def size(self, array: SSAValue, axis: int) -> Expr:
@@ -148,30 +197,24 @@ class KernelWriter(ScalarWriter):
         self._known_multiple(stride, facts.alignment // tile.element_bytes(array))
         return stride
 
-    def extreme(self, which: str, a: Expr, b: Expr) -> Expr:
-        return call(f"{self.language}.{which}imum", a, b)
-
-    def literal(self, value: float) -> Expr:
-        # Triton reads -0.0 as 0.0, and takes a subnormal for a float64.
-        if isinstance(value, float) and abs(value) < _SMALLEST_NORMAL and str(value) != "0.0":
-            (bits,) = struct.unpack("i", struct.pack("f", value))
-            return call(f"{self.language}.cast", bits, f"{self.language}.float32", "bitcast=True")
-        return number(value)
-
-    def fresh_copy(self, variable: Expr) -> Expr:
-        # Triton tries a loop's body once and carries only what changed. Were `a` and `b` to start
-        # as one value, `a, b = b, new` would seem to leave `a` alone, and it would never change.
-        return call(f"{self.language}.where", True, variable, variable)
-
-    def dtype(self, value: SSAValue) -> str:
-        return f"{self.language}.{tile.dtype_of(value)}"
-
     def window(self, op: tile.WindowOp, ranges: Sequence[Expr]) -> tuple[Expr, list[Bound]]:
         """The pointers and the bounds of an access, given its tile's indices along each axis."""
-        array, facts = op.array, tile.ArrayFacts.of(op.array)
-        steps: list[Expr | None] = [None] * (len(op.offsets) - len(ranges)) + list(ranges)
+        pointers, bounds = self.locate(op, op.array, op.offsets, ranges)
+        for along, reach, size in zip(ranges, op.reach, op.window):
+            bounds += [Bound(along, "<", number(reach), True)] * (reach < size)
+        return pointers, bounds
+
+    def locate(
+        self, op: Operation, array: SSAValue, offsets: Sequence[SSAValue], ranges: Sequence[Expr]
+    ) -> tuple[Expr, list[Bound]]:
+        if not isinstance(array, BlockArgument):
+            raise Error(
+                "this back end reads and writes only a kernel's arguments here", place_of(op)
+            )
+        facts = tile.ArrayFacts.of(array)
+        steps: list[Expr | None] = [None] * (len(offsets) - len(ranges)) + list(ranges)
         corner, spread, bounds = list[Expr](), list[Expr](), list[Bound]()
-        for axis, (value, along) in enumerate(zip(op.offsets, steps)):
+        for axis, (value, along) in enumerate(zip(offsets, steps)):
             offset, size, stride = (
                 self.exprs[value],
                 self.size(array, axis),
@@ -205,80 +248,68 @@ class KernelWriter(ScalarWriter):
         return chain("+", [self.pointer(array), *parts]), bounds
 
     def fill(self, fill: tile.Fill | None) -> str:
-        return f"other={self.literal(0.0 if fill is None else fill.value.data)}"
+        return f"other={0.0 if fill is None else self.constant(fill)}"
 
     def func_return(self, op: func.ReturnOp) -> None:
         pass
 
+    def cf_assert(self, op: cf.AssertOp) -> None:
+        if op.parent_op() is not self.function:
+            raise Error("an assertion must stand before the grid", place_of(op))
+
     def tile_grid(self, op: tile.GridOp) -> None:
         # The grid is launched flat: a GPU's second and third axes stop at 65,535.
         rest = call(f"{self.language}.program_id", 0)
-        for index, extent in zip(op.body.block.args, op.extents):
-            if index.index == len(op.extents) - 1:
-                position = rest
-            else:
-                position = infix(rest, "%", self.exprs[extent])
-                rest = infix(rest, "//", self.exprs[extent])
+        extents, positions = [self.exprs[extent] for extent in op.extents], []
+        if isinstance(band := op.attributes.get(BAND), IntegerAttr) and len(extents) == 2:
+            positions = self._in_bands(rest, extents[0], extents[1], band.value.data)
+        else:
+            for extent in extents[:-1]:
+                positions.append(infix(rest, "%", extent))
+                rest = infix(rest, "//", extent)
+            positions.append(rest)
+        for index, position in zip(op.body.block.args, positions):
             if index.first_use is not None:
                 self.out.add(f"{self.variable(index, 'block')} = {position}")
         self.write_block(op.body.block)
 
-    def arith_select(self, op: Operation) -> None:
-        choices = (self.exprs[value] for value in op.operands)
-        self.define(op.results[0], call(f"{self.language}.where", *choices))
+    def _in_bands(self, block: Expr, rows: Expr, columns: Expr, band: int) -> list[Expr]:
+        def named(name: str, expr: Expr) -> Expr:
+            self.out.add(f"{(name := self.names.fresh(name))} = {expr}")
+            return Expr(name)
 
-    def _elementwise_operands(self, op: Operation) -> list[Expr]:
-        if tile.element_of(op.results[0]) not in (f32, INDEX):
-            raise Error("this back end computes in f32; cast the operands", place_of(op))
-        first, second = op.operands
-        if self._is_splat(first) and self._is_splat(second):
-            return [self.operand(first), self.exprs[second]]
-        return [self.exprs[v] if self._is_splat(v) else self.operand(v) for v in op.operands]
+        top = named(
+            "band_top",
+            infix(infix(infix(block, "//", columns), "//", number(band)), "*", number(band)),
+        )
+        height = named("band_height", self.extreme("min", infix(rows, "-", top), number(band)))
+        place = named("place_in_band", infix(block, "-", infix(top, "*", columns)))
+        return [infix(top, "+", infix(place, "%", height)), infix(place, "//", height)]
 
-    def write_infix(self, op: Operation, symbol: str) -> None:
-        a, b = self._elementwise_operands(op)
-        self.define(op.results[0], infix(a, symbol, b))
-
-    def arith_divf(self, op: Operation) -> None:
-        # `/` would compile to an approximation.
-        self.define_call(op.results[0], f"{self.language}.div_rn", self._elementwise_operands(op))
-
-    def _write_extreme(self, op: Operation, which: str) -> None:
-        arguments = [*self._elementwise_operands(op), "propagate_nan=tl.PropagateNan.ALL"]
-        self.define_call(op.results[0], f"{self.language}.{which}", arguments)
-
-    def arith_maximumf(self, op: Operation) -> None:
-        self._write_extreme(op, "maximum")
-
-    def arith_minimumf(self, op: Operation) -> None:
-        self._write_extreme(op, "minimum")
-
-    def _is_splat(self, value: SSAValue) -> bool:
-        """Such a tile is kept as its scalar, and spelled out only where a tile is needed."""
-        op = value.owner
-        return isinstance(op, ub.PoisonOp) or (
-            isinstance(op, tile.BroadcastOp) and not tile.is_tile(op.source)
+    def memref_load(self, op: memref.LoadOp) -> None:
+        pointer, bounds = self.locate(op, op.memref, op.indices, ())
+        self.define_call(
+            op.res, f"{self.language}.load", [pointer, f"mask={mask_of(bounds)}", "other=0"]
         )
 
-    def operand(self, value: SSAValue) -> Expr:
-        return self.full(value, self.exprs[value]) if self._is_splat(value) else self.exprs[value]
+    def memref_store(self, op: memref.StoreOp) -> None:
+        pointer, bounds = self.locate(op, op.memref, op.indices, ())
+        arguments = [pointer, self.exprs[op.value], f"mask={mask_of(bounds)}"]
+        self.out.add_call(f"{self.language}.store", arguments)
 
-    def ub_poison(self, op: ub.PoisonOp) -> None:
-        self.exprs[op.result] = number(0.0)
+    def tile_load(self, op: tile.LoadOp) -> None:
+        self.define_call(op.tile, f"{self.language}.load", [*self.access(op), self.fill(op.fill)])
 
-    def tile_broadcast(self, op: tile.BroadcastOp) -> None:
-        if self._is_splat(op.result):
-            self.exprs[op.result] = self.exprs[op.source]
-        else:
-            self.write_broadcast(op)
+    def tile_store(self, op: tile.StoreOp) -> None:
+        pointers, mask = self.access(op)
+        self.out.add_call(f"{self.language}.store", [pointers, self.stored(op), mask])
 
-    @abstractmethod
-    def write_broadcast(self, op: tile.BroadcastOp) -> None:
-        """Broadcast a tile."""
+    def tile_atomic_add(self, op: tile.AtomicAddOp) -> None:
+        if (dtype := tile.dtype_of(op.array)) in ("int8", "uint8", "bool"):
+            raise Error(f"a GPU cannot add atomically to {dtype}; use int32", place_of(op))
+        pointers, mask = self.access(op)
+        arguments = [pointers, self.stored(op), mask, 'sem="relaxed"']
+        self.out.add_call(f"{self.language}.atomic_add", arguments)
 
-    def tile_cast(self, op: tile.CastOp) -> None:
-        source = self.operand(op.source)
-        if tile.is_tile(op.source):
-            self.define(op.result, call(f"{source.atom}.to", self.dtype(op.result)))
-        else:
-            self.define(op.result, call(f"{self.language}.cast", source, self.dtype(op.result)))
+    def stored(self, op: tile.UpdateOp) -> Expr:
+        return self.operand(op.tile)

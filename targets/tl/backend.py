@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from xdsl.dialects import func, scf
+from xdsl.dialects import func, memref, scf
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.ir import SSAValue, Use
 
@@ -16,7 +16,7 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import dissolve
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
-from tilepipe.errors import Error
+from tilepipe.errors import Error, ScheduleError
 from tilepipe.lowering.analysis.plan import LoopPlan
 from tilepipe.lowering.pipeliner import expand_loops
 from tilepipe.lowering.placement import requested_scope
@@ -24,29 +24,42 @@ from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
+from tilepipe.targets.gpu.options import WARP_SPECIALIZE
 from tilepipe.targets.gpu.prepare import choose_warps, finish, prepare
 from tilepipe.targets.gpu.program import GpuProgram
-from tilepipe.targets.gpu.summary import note, summarize
+from tilepipe.targets.summary import note, note_of, summarize
 from tilepipe.targets.tl.writer import HANDED_OVER, TlWriter
 
 
 def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
-    num_warps = choose_warps(module)
+    (function,) = ops_of(module, func.FuncOp)
+    if WARP_SPECIALIZE in function.attributes:
+        raise ScheduleError(
+            'plain Triton cannot specialise warps; use backend="gluon" on sm_90, or leave it out',
+            place_of(function),
+        )
     _check_scopes(module)
     _check_transposes(module)
     revisited = hazards.revisited_arrays(module)
     loops = pipelined_loops(module)
     handed_over = [loop for loop in loops if _triton_can_pipeline(loop, revisited)]
     prepare(module)
+    num_warps = choose_warps(module)
     apply_pattern(ScheduleLoop(default_depth), module)
 
     loops = pipelined_loops(module)
     depths = {loop: LoopPlan.of(loop).schedule.last_stage + 1 for loop in loops}
+    losses = []
     for loop in loops:
         if loop in handed_over:
             note(loop, f"left to Triton's pipeliner as num_stages={depths[loop]}")
         else:
             note(loop, "expanded with its tiles in registers, so its loads are synchronous")
+            if depths[loop] > 1 and _loses_async_copies(loop):
+                way_out = 'use backend="gluon" for asynchronous ones'
+                losses.append(
+                    ScheduleError(f"this loop is {note_of(loop)}; {way_out}", place_of(loop))
+                )
     schedule = summarize(module)
     for loop in loops:
         if loop in handed_over:
@@ -54,8 +67,12 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     expand_loops(module)
     hazards.order_accesses(module, revisited)
     finish(module)
-    (function,) = ops_of(module, func.FuncOp)
-    return assemble(module, TlWriter(function, num_warps), "triton", schedule)
+    return assemble(module, TlWriter(function, num_warps), "triton", schedule, losses)
+
+
+def _loses_async_copies(loop: scf.ForOp) -> bool:
+    loads = (load for load in ops_of(loop, tile.LoadOp) if load.device is None)
+    return bool(chip_of(loop).option("queues")) and any(loads)
 
 
 def _check_scopes(module: ModuleOp) -> None:
@@ -99,9 +116,13 @@ def _same_layout(use: Use) -> Sequence[SSAValue]:
 
 def _triton_can_pipeline(loop: scf.ForOp, revisited: Collection[SSAValue]) -> bool:
     """Triton checks no memory dependence, and only pipelines an innermost loop's own loads."""
+    if pipe.PART_STAGES in loop.attributes or not any(ops_of(loop, tile.LoadOp)):
+        return False
     for op in loop.body.walk():
         if (
             isinstance(op, scf.ForOp)
+            or (isinstance(op, scf.IfOp) and any(ops_of(op, tile.LoadOp)))
+            or (isinstance(op, memref.LoadOp | memref.StoreOp) and op.memref in revisited)
             or (isinstance(op, pipe.BlockOp) and (op.stage, op.order) != (None, None))
             or (isinstance(op, tile.WindowOp) and op.array in revisited)
             or (isinstance(op, tile.LoadOp) and op.device is not None)

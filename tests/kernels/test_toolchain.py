@@ -94,7 +94,7 @@ def test_concurrent_writers(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEPIPE_CACHE_DIR", str(tmp_path))
     code = """
 import sys
-from tilepipe.targets.gpu import cache
+from tilepipe.targets import cache
 for _ in range(200):
     cache.store("key", {"by": sys.argv[1]}, sys.argv[1].encode() * 100_000)
     header, binary = cache.load("key")

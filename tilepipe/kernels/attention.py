@@ -37,7 +37,7 @@ def flash_attention(
     scale = _LOG2_E * tp.rsqrt(1.0 * q.shape[3])
     last = depth - 1
     for block, head, batch in tp.grid(blocks, q.shape[1], q.shape[0]):
-        row = (blocks - 1 - block) * bm  # The longest rows start first.
+        row = max(blocks - 1 - block, 0) * bm  # The longest rows start first.
         shared_head = head // (q.shape[1] // k.shape[1])
         seen = row + k.shape[2] - q.shape[2] + 1
         queries = tp.load(q, (batch, head, row, 0), (bm, dim))

@@ -14,9 +14,19 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.lowering.rewriting import is_pipelined
 
+_VERBS = {
+    **dict.fromkeys(("tile.store", "tile.copy_out", "memref.store"), "store to"),
+    "tile.atomic_add": "atomic add to",
+}
+
 
 def note(op: Operation, text: str) -> None:
     op.attributes[pipe.NOTE] = StringAttr(text)
+
+
+def note_of(op: Operation) -> str:
+    text = op.attributes.get(pipe.NOTE)
+    return text.data if isinstance(text, StringAttr) else ""
 
 
 def where(op: Operation) -> str:
@@ -49,14 +59,16 @@ def _children(parent: Operation, indent: str) -> Iterator[str]:
 
 
 def _note_of(op: Operation) -> str:
-    text = op.attributes.get(pipe.NOTE)
-    return f": {text.data}" if isinstance(text, StringAttr) else ""
+    return f": {text}" if (text := note_of(op)) else ""
 
 
 def _action(op: Operation) -> str | None:
     if isinstance(op, tile.WindowOp):
-        verb = "store to" if isinstance(op, tile.StoreOp) else "load from"
+        verb = _VERBS.get(op.name, "load from")
         return f"{verb} {tile.name_of(op.array)} at {where(op)}{_note_of(op)}"
+    if isinstance(op, memref.LoadOp | memref.StoreOp):
+        verb = _VERBS.get(op.name, "load from")
+        return f"scalar {verb} {tile.name_of(op.memref)} at {where(op)}"
     return f"product at {where(op)}{_note_of(op)}" if isinstance(op, tile.ProductOp) else None
 
 

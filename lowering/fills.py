@@ -1,0 +1,54 @@
+"""Lets an engine that pads only with zero copy a tile that has another fill."""
+
+from __future__ import annotations
+
+from xdsl.dialects import arith, memref
+from xdsl.dialects.builtin import i32
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+
+from tilepipe.dialects import tile
+from tilepipe.lowering.analysis.integers import IndexAnalysis
+from tilepipe.lowering.staging import crosses_stages, final_uses, holder_of
+from tilepipe.lowering.tiles import TileBuilder
+
+
+class FillAtUsers(RewritePattern):
+    """A load that runs a stage early loses its fill, and each user selects it in instead."""
+
+    def __init__(self) -> None:
+        self._facts = IndexAnalysis()
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, load: tile.LoadOp, rewriter: PatternRewriter, /) -> None:
+        if load.fill is None or any(holder_of(load).is_ancestor(v.owner) for v in load.offsets):
+            return
+        uses = list(final_uses(load.tile))
+        if not uses or not all(crosses_stages(load, use.operation) for use, _ in uses):
+            return
+        for use, transposed in uses:
+            builder, loaded = TileBuilder.before(use.operation), use.operation.operands[use.index]
+            fill = builder.result(arith.ConstantOp(load.fill))
+            inside = self._inside(builder, load, transposed)
+            use.operation.operands[use.index] = builder.where(inside, loaded, fill)
+        load.fill = None
+
+    def _inside(self, builder: TileBuilder, load: tile.LoadOp, transposed: bool) -> SSAValue:
+        shape = load.window[::-1] if transposed else load.window
+        inside: SSAValue | None = None
+        for axis, offset in enumerate(load.offsets):
+            along = axis - (len(load.offsets) - len(shape))
+            if along < 0:
+                index = builder.spread(builder.cast(offset, i32), [1] * len(shape))
+            else:
+                index = builder.positions(
+                    shape, len(shape) - 1 - along if transposed else along, offset
+                )
+            size = builder.result(memref.DimOp(load.array, builder.value(axis)))
+            test = builder.compare("lt", index, builder.cast(size, i32))
+            if not self._facts(offset).is_natural:
+                test = builder.apply(arith.AndIOp, test, builder.compare("ge", index, 0))
+            test = builder.spread(test, shape)
+            inside = test if inside is None else builder.apply(arith.AndIOp, inside, test)
+        assert inside is not None
+        return inside

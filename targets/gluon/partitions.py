@@ -1,0 +1,104 @@
+"""Warp specialisation: a producer warp issues the TMA copies, and the other warps do the rest.
+
+Both run the kernel's loops in the scheduled order. The edge from a copy to its first reader is the
+"full" barrier that it has anyway. The edge from its last reader to the copy that reuses the slot
+becomes an "empty" barrier. The pipeliner then derives the waits that a release needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from xdsl.dialects import memref, scf
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.locations import describe_op, place_of
+from tilepipe.dialects.queries import ops_of
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.analysis.effects import written_buffers
+from tilepipe.lowering.persistence import continue_trips, control_flow_around, hoist_rings
+from tilepipe.lowering.rewriting import pipelined_loops
+from tilepipe.lowering.slicing import Slice
+from tilepipe.targets.gluon.barriers import Feed, awaiting, new_barrier, schedule_beside
+
+
+def obstacle_to_partitions(grid: tile.GridOp, feeds: Sequence[Feed]) -> ScheduleError | None:
+    def obstacle(reason: str, op: Operation) -> ScheduleError:
+        return ScheduleError(f"the warps are not specialised, because {reason}", place_of(op))
+
+    if not feeds:
+        return obstacle("no load is by TMA; k.explain() says why", grid)
+    for feed in feeds:
+        if control_flow_around(feed.loop) is None:
+            return obstacle(
+                "this pipeline is inside another; make the outer loop a range", feed.loop
+            )
+    written = written_buffers(grid)
+    needed = Slice(grid.body.block, _copies(feeds)).needed
+    for op in grid.walk():
+        reads_result = isinstance(op, memref.LoadOp) and op.memref in written
+        if op in needed and (reads_result or isinstance(op, tile.ReduceOp)):
+            return obstacle(
+                f"the loads depend on {describe_op(op)}, which a producer cannot know", op
+            )
+    return None
+
+
+def _copies(feeds: Sequence[Feed]) -> list[Operation]:
+    return [op for feed in feeds for op in feed.block.walk() if not op.name.endswith(".yield")]
+
+
+def partition(grid: tile.GridOp, feeds: Sequence[Feed]) -> None:
+    body = grid.body.block
+    rings, waits = [], []
+    for feed in feeds:
+        empty = new_barrier(
+            feed.loop, feed.block, min(slot.versions for slot in feed.slots), "empty"
+        )
+        waits.append(awaiting(empty, 1))
+        Rewriter.insert_op(waits[-1], InsertPoint.before(feed.block))
+        schedule_beside(waits[-1], feed.block)
+        _release_after_last_reader(feed, empty)
+        rings += [*feed.rings, empty.ring]
+
+    consumer = Block()
+    for op in list(body.ops):
+        op.detach()
+        consumer.add_op(op)
+    partitions = FoldingBuilder(InsertPoint.at_end(body), grid.location).insert(
+        pipe.PartitionsOp(Region(consumer), Region(Block()))
+    )
+    hoist_rings(rings, partitions)
+    awaits = [op for wait in waits for op in ops_of(wait, pipe.AwaitOp)]
+    producer = Slice(consumer, [*_copies(feeds), *awaits]).copy()
+    Rewriter.inline_block(producer, InsertPoint.at_end(partitions.producer.block))
+    for block in (*waits, *(feed.block for feed in feeds)):
+        Rewriter.erase_op(block)
+    for loop in pipelined_loops(partitions):
+        _start_at_stage_zero(loop)
+        if any(op.ring in rings for op in loop.body.ops if isinstance(op, pipe.SlotOp)):
+            continue_trips(loop)
+
+
+def _release_after_last_reader(feed: Feed, empty: pipe.SlotOp) -> None:
+    reader, terminator = feed.last_reader, feed.loop.body.block.last_op
+    assert terminator is not None
+    slots: list[SSAValue] = [slot.slot for slot in feed.slots]
+    release = pipe.ReleaseOp(empty.slot, slots)
+    block = pipe.BlockOp(Region(Block([release, pipe.YieldOp()])))
+    release.location = block.location = reader.location
+    Rewriter.insert_op(block, InsertPoint.before(terminator))
+    schedule_beside(block, reader, after=True)
+    # A product in flight keeps its slots until the next one has started.
+    if reader.queue is not None:
+        block.set_number("stage", (reader.number("stage") or 0) + 1)
+
+
+def _start_at_stage_zero(loop: scf.ForOp) -> None:
+    blocks = [op for op in loop.body.ops if isinstance(op, pipe.BlockOp)]
+    first = min((block.number("stage") or 0 for block in blocks), default=0)
+    for block in blocks:
+        block.set_number("stage", (block.number("stage") or 0) - first)

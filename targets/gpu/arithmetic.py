@@ -1,0 +1,223 @@
+"""Writes the arithmetic of tiles and scalars, which `tl` and Gluon spell alike."""
+
+from __future__ import annotations
+
+import struct
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from xdsl.dialects import arith, ub
+from xdsl.dialects.builtin import f32, i1, i32
+from xdsl.ir import Operation, SSAValue
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import INDEX, constant_of
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import Error
+from tilepipe.targets.gpu.scalars import COMPARISONS, ScalarWriter
+from tilepipe.targets.gpu.text import Expr, Names, call, infix, number
+
+_SMALLEST_NORMAL = 2.0**-126
+_COMPUTED_TYPES = (f32, i32, i1, INDEX)
+
+# `/` and `sqrt` would compile to approximations.
+_FUNCTIONS = {
+    **{f"math.{name}": name for name in ("exp", "exp2", "log", "rsqrt", "floor")},
+    "math.sqrt": "sqrt_rn",
+    "math.absf": "abs",
+    "math.absi": "abs",
+    "arith.divf": "div_rn",
+}
+_EXTREMES = {"arith.maximumf": "max", "arith.minimumf": "min"}
+_KEEP_NAN = "propagate_nan=tl.PropagateNan.ALL"
+
+
+def is_splat(value: SSAValue) -> bool:
+    """Such a tile is kept as its scalar, and spelled out only where a tile is needed."""
+    op = value.owner
+    if isinstance(op, ub.PoisonOp):
+        return tile.is_tile(value)
+    return isinstance(op, tile.BroadcastOp) and not tile.is_tile(op.source)
+
+
+def along(axis: int, rank: int) -> str:
+    """The subscript that lays a vector along one axis."""
+    return f"[{', '.join(':' if other == axis else 'None' for other in range(rank))}]" * (rank > 1)
+
+
+class ArithmeticWriter(ScalarWriter):
+    language: ClassVar[str]
+    """The name under which the language's module is imported."""
+    decorator: ClassVar[str]
+
+    def __init__(self, names: Names) -> None:
+        super().__init__(names)
+        self.combiners: dict[str, str] = {}
+        """The functions of `a` and `b` that reductions call, by the expression that they give."""
+
+    @abstractmethod
+    def indices(self, like: SSAValue, size: int, axis: int) -> Expr:
+        """0 to `size - 1` along an axis, ready to meet the tile `like`."""
+
+    def use(self, name: str) -> str:
+        """Note that the text needs this module or function."""
+        return name
+
+    def source_of(self, op: Operation) -> Expr:
+        """The tile that `op` reshapes or reduces, in the form that its result needs."""
+        return self.operand(op.operands[0])
+
+    def define_result(self, op: Operation, expr: Expr) -> None:
+        """Define the result of an op that reshapes or reduces."""
+        self.out.add(f"{self.variable(op.results[0])} = {expr}")
+
+    def dtype(self, value: SSAValue) -> str:
+        return f"{self.language}.{tile.dtype_of(value).replace('bool', 'int1')}"
+
+    def literal(self, value: float) -> Expr:
+        # Triton reads -0.0 as 0.0, and takes a subnormal for a float64.
+        if isinstance(value, float) and abs(value) < _SMALLEST_NORMAL and str(value) != "0.0":
+            (bits,) = struct.unpack("i", struct.pack("f", value))
+            return call(f"{self.language}.cast", bits, f"{self.language}.float32", "bitcast=True")
+        return number(value)
+
+    def fresh_copy(self, variable: Expr) -> Expr:
+        # Triton tries a loop's body once and carries only what changed. Were `a` and `b` to start
+        # as one value, `a, b = b, new` would seem to leave `a` alone, and it would never change.
+        return call(f"{self.language}.where", True, variable, variable)
+
+    def operand(self, value: SSAValue) -> Expr:
+        if is_splat(value):
+            return self.operand_like(value, value)
+        is_number = isinstance(value.owner, arith.ConstantOp | ub.PoisonOp)
+        if is_number and value.type not in _COMPUTED_TYPES:
+            return call(f"{self.language}.cast", self.exprs[value], self.dtype(value))
+        return self.exprs[value]
+
+    def elementwise(self, op: Operation, first: int = 0) -> list[Expr]:
+        operands, result = op.operands[first:], op.results[0]
+        exprs = [
+            self.exprs[v] if tile.element_of(v) in _COMPUTED_TYPES else self.operand_like(v, result)
+            for v in operands
+        ]
+        if all(map(is_splat, operands)):
+            exprs[0] = self.operand_like(operands[0], result)
+        return exprs
+
+    def write(self, op: Operation) -> None:
+        is_arithmetic = op.name.startswith(("arith.", "math.")) and op.operands
+        if (
+            is_arithmetic
+            and not isinstance(op, arith.SelectOp)
+            and tile.element_of(op.operands[0]) not in _COMPUTED_TYPES
+        ):
+            raise Error("this back end computes in f32 and i32; cast the operands", place_of(op))
+        if op.name in _FUNCTIONS:
+            function = f"{self.language}.{_FUNCTIONS[op.name]}"
+            self.define_call(op.results[0], function, self.elementwise(op))
+        elif op.name in _EXTREMES:
+            self.use("tl")
+            function = f"{self.language}.{_EXTREMES[op.name]}imum"
+            self.define_call(op.results[0], function, [*self.elementwise(op), _KEEP_NAN])
+        else:
+            super().write(op)
+
+    def extreme(self, which: str, a: Expr, b: Expr) -> Expr:
+        return call(f"{self.language}.{which}imum", a, b)
+
+    def arith_negf(self, op: arith.NegfOp) -> None:
+        # Triton's `-x` is `0 - x`, which loses the sign of zero.
+        self.define(op.result, infix(self.elementwise(op)[0], "*", number(-1.0)))
+
+    def arith_select(self, op: Operation) -> None:
+        choices = self.elementwise(op, 1)
+        self.define(
+            op.results[0], call(f"{self.language}.where", self.exprs[op.operands[0]], *choices)
+        )
+
+    tile_select = arith_select
+
+    def tile_cmp(self, op: tile.CmpOp) -> None:
+        self.write_infix(op, COMPARISONS[op.predicate.data])
+
+    def ub_poison(self, op: ub.PoisonOp) -> None:
+        is_flag = tile.element_of(op.result) == i1
+        self.exprs[op.result] = Expr(
+            "False" if is_flag else "0.0" if tile.is_float(op.result) else "0"
+        )
+
+    def tile_cast(self, op: tile.CastOp) -> None:
+        source = self.operand_like(op.source, op.result)
+        if tile.dtype_of(op.source) == tile.dtype_of(op.result) and not tile.is_tile(op.source):
+            self.define(op.result, source)
+        elif tile.is_tile(op.source):
+            self.define(op.result, call(f"{source.atom}.to", self.dtype(op.result)))
+        else:
+            self.define(op.result, call(f"{self.language}.cast", source, self.dtype(op.result)))
+
+    def tile_iota(self, op: tile.IotaOp) -> None:
+        self.define(op.result, self.indices(op.result, tile.shape_of(op.result)[0], 0))
+
+    def tile_broadcast(self, op: tile.BroadcastOp) -> None:
+        if is_splat(op.result):
+            self.exprs[op.result] = self.exprs[op.source]
+        else:
+            self.define_result(op, self.spread(self.source_of(op), op.result))
+
+    @abstractmethod
+    def spread(self, source: Expr, like: SSAValue) -> Expr:
+        """A tile, broadcast to the shape of `like`."""
+
+    def tile_expand(self, op: tile.ExpandOp) -> None:
+        axes = (
+            "None" if axis == op.along else ":" for axis in range(len(tile.shape_of(op.result)))
+        )
+        self.define_result(op, Expr(f"{self.source_of(op).atom}[{', '.join(axes)}]"))
+
+    def tile_transpose(self, op: tile.TransposeOp) -> None:
+        order = tuple(reversed(range(len(tile.shape_of(op.result)))))
+        self.define_result(op, call(f"{self.language}.permute", self.source_of(op), order))
+
+    def _combiner(self, kind: str) -> str:
+        text = "a + b"
+        if kind != "sum":
+            text = f"{self.language}.{kind}imum(a, b, {_KEEP_NAN})"
+            self.use("tl")
+        if text not in self.combiners:
+            self.combiners[text] = self.names.fresh("add" if kind == "sum" else f"{kind}imum")
+        return self.combiners[text]
+
+    def tile_reduce(self, op: tile.ReduceOp) -> None:
+        kind, source = op.kind.data, self.source_of(op)
+        if kind == "sum" or not tile.is_float(op.source):
+            self.define_result(op, call(f"{self.language}.{kind}", source, op.along))
+        else:
+            # Triton's own max and min skip a NaN.
+            combiner = self._combiner(kind)
+            self.define_result(op, call(f"{self.language}.reduce", source, op.along, combiner))
+
+    def tile_scan(self, op: tile.ScanOp) -> None:
+        arguments = [self.operand_like(op.source, op.result), op.along, self._combiner("sum")]
+        self.define_call(op.result, f"{self.language}.associative_scan", arguments)
+
+    def tile_slice(self, op: tile.SliceOp) -> None:
+        self.define_result(op, self.gather(self.source_of(op), op, op.result))
+
+    def gather(self, source: Expr, op: tile.SliceOp, like: SSAValue) -> Expr:
+        """A slice of a tile in registers, taken one axis at a time."""
+        shape = list(tile.shape_of(op.source))
+        for axis, (offset, size) in enumerate(zip(op.offsets, tile.shape_of(op.result))):
+            if size == shape[axis] and constant_of(offset) == 0:
+                continue
+            # A padded slice may reach past its source, and a gather checks no bounds.
+            index = infix(self.indices(like, size, axis), "+", self.exprs[offset])
+            index = infix(index, "&", number(shape[axis] - 1))
+            shape[axis] = size
+            index = infix(index, "+", self.zeros(like, shape))
+            source = call(f"{self.language}.gather", source, index, axis)
+        return source
+
+    @abstractmethod
+    def zeros(self, like: SSAValue, shape: Sequence[int]) -> Expr:
+        """An int32 tile of this shape, ready to meet the tile `like`."""
