@@ -33,7 +33,7 @@ class TargetKind:
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.name not in kind_names():
-            hint = suggestion(str(self.name), kind_names())
+            hint = suggestion(str(self.name).lower(), kind_names())
             raise RegistryError(f"unknown kind of target {self.name!r}; {hint}")
 
     def __str__(self) -> str:

@@ -67,11 +67,10 @@ class Launcher:
         raiser = traceback.extract_tb(error.__traceback__)[-1]
         if raiser.filename != emitted.file_name(self._program.source):
             return Error(f"Triton could not launch this kernel: {error}", place_of(module))
-        broken = [op for op in ops_of(module, cf.AssertOp) if op.msg.data in str(error)]
-        return Error(
-            f"these arguments break a precondition of the kernel: {error}",
-            place_of(broken[0] if broken else module),
-        )
+        for op in ops_of(module, cf.AssertOp):
+            if str(error).endswith(f": {op.msg.data}"):
+                return Error(f"these arguments fail `assert {op.msg.data}`", place_of(op))
+        return Error(f"the kernel cannot run with these arguments: {error}", place_of(module))
 
 
 def _ensure_driver() -> None:

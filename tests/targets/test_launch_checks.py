@@ -1,0 +1,190 @@
+"""Dtypes, and indices past 2**31, which a call refuses before anything is written."""
+
+import itertools
+import operator
+import random
+import runpy
+
+import numpy as np
+import pytest
+
+import tilepipe as tp
+from tilepipe import dtypes
+from tilepipe.frontend.observations import Observations
+from tilepipe.frontend.trace import trace_kernel
+from tilepipe.runtime import intervals
+from tilepipe.runtime.arguments import accept, describe_argument, type_of
+from tilepipe.runtime.ranges import IndexRanges
+from tilepipe.sim.ir.interpreter import check_indices
+
+
+class OnlyDLPack:
+    def __init__(self, array):
+        self.__dlpack__ = array.__dlpack__
+
+
+class OnlyCudaInterface:
+    def __init__(self, array):
+        self.__cuda_array_interface__ = array.__array_interface__
+
+
+def as_torch(array):
+    return pytest.importorskip("torch").from_numpy(array)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, OnlyDLPack, OnlyCudaInterface, as_torch])
+def test_every_dtype_from_every_library(wrap):
+    for dtype in ("int8", "uint8", "int32", "bool", "float16", "float32"):
+        array = np.zeros((4, 6), dtype)[1:, ::2]
+        found = describe_argument("x", wrap(array))
+        assert (found.dtype, found.shape, found.strides) == (dtype, (3, 3), (6, 2))
+        assert (found.address, found.writable) == (array.ctypes.data, True)
+    with pytest.raises(tp.Error, match="`x` has dtype int64; convert it to int32"):
+        describe_argument("x", wrap(np.zeros(3, np.int64)))
+
+
+def test_overlap_against_the_bytes_that_are_touched():
+    rng, memory, verdicts = random.Random(0), np.arange(64, dtype=np.int32), set()
+    for _ in range(400):
+        x, y = (
+            memory.reshape(8, 8)[rng.randrange(9) :: rng.choice([1, 2, -3]), rng.randrange(8) :: 2]
+            for _ in range(2)
+        )
+        types = dict.fromkeys("xy", type_of(describe_argument("x", x)))
+        verdicts.add(overlaps := bool(set(x.flat) & set(y.flat)))
+        if overlaps:
+            with pytest.raises(tp.Error, match="overlaps `x`"):
+                accept(types, ["y"], (x, y), {})
+        else:
+            accept(types, ["y"], (x, y), {})
+    assert verdicts == {True, False}
+
+
+def test_intervals_hold_every_result():
+    meanings = {
+        "arith.addi": operator.add,
+        "arith.subi": operator.sub,
+        "arith.muli": operator.mul,
+        "arith.minsi": min,
+        "arith.maxsi": max,
+        "arith.floordivsi": lambda a, b: a // b,
+        "arith.ceildivsi": lambda a, b: -(-a // b),
+        "arith.andi": operator.and_,
+        "arith.ori": operator.or_,
+        "arith.xori": operator.xor,
+        "arith.shli": operator.lshift,
+        "arith.shrsi": operator.rshift,
+    }
+    comparisons = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+    pairs = [(intervals.OPS[name], meaning) for name, meaning in meanings.items()]
+    pairs += zip(intervals.COMPARISONS.values(), comparisons)
+    spans = list(itertools.combinations_with_replacement((-5, -1, 0, 2, 4), 2))
+    for (bound, meaning), a, b in itertools.product(pairs, spans, spans):
+        low, high = bound(a, b)
+        for x, y in itertools.product(range(a[0], a[1] + 1), range(b[0], b[1] + 1)):
+            try:
+                result = meaning(x, y)
+            except (ZeroDivisionError, ValueError):
+                continue
+            assert low <= result <= high, (meaning, a, b)
+            assert low == high or a[0] < a[1] or b[0] < b[1]
+
+
+def traced(kernel, *args):
+    arguments = {n: describe_argument(n, v) for n, v in zip(kernel._signature.parameters, args)}
+    types = {name: type_of(value) for name, value in arguments.items()}
+    return trace_kernel(kernel._source, types, {}, Observations()), arguments
+
+
+def error_of(function, *args):
+    try:
+        function(*args)
+    except tp.Error as error:
+        return str(error)
+    return None
+
+
+def refusal(kernel, *args):
+    module, arguments = traced(kernel, *args)
+    return error_of(IndexRanges(module).check, arguments)
+
+
+OUT = np.zeros(8, np.float32)
+
+
+@tp.kernel
+def strided(out, rows, columns, stride):
+    for i, j in tp.grid(rows, columns):
+        tp.store(out, (i * stride + j % 8,), tp.zeros((8,), tp.float32))
+
+
+def test_the_limits_are_exact():
+    assert refusal(strided, OUT, 2, 1, dtypes.INDEX_LIMIT) is None
+    assert "i * stride + j" in refusal(strided, OUT, 2, 2, dtypes.INDEX_LIMIT)
+    assert "can give -" in refusal(strided, OUT, 4, 1, -(2**30))
+    assert refusal(strided, OUT, 2**16, 2**15 - 1, 1) is None
+    assert "2,147,483,648 blocks" in refusal(strided, OUT, 2**16, 2**15, 1)
+    assert refusal(strided, OUT, -(2**16), -(2**16), 2**30) is None
+
+
+def test_loops_guards_and_differences():
+    @tp.kernel
+    def walking(out, n, stride):
+        for _ in tp.grid(1):
+            offset = 0
+            for _ in range(n):
+                tp.store(out, (offset,), tp.zeros((8,), tp.float32))
+                offset += stride
+
+    @tp.kernel
+    def chunks(out, n, stride):
+        for i in tp.grid(tp.cdiv(n, 16)):
+            length = min(i * 16 + 16, n) - i * 16
+            tp.store(out, (length * stride,), tp.zeros((8,), tp.float32))
+            if i < 4:
+                tp.store(out, (i * stride,), tp.zeros((8,), tp.float32))
+
+    assert refusal(walking, OUT, 2**10, 2**20) is None
+    assert "offset += stride" in refusal(walking, OUT, 2**11, 2**20)
+    assert refusal(chunks, OUT, 2**20, 2**16) is None
+    assert "length * stride" in refusal(chunks, OUT, 2**20, 2**27)
+
+
+def test_random_kernels_against_the_interpreter(tmp_path):
+    rng = random.Random(1)
+
+    def expression(names, depth):
+        if depth == 0:
+            return rng.choice([*names, *names, "3", "1000"])
+        a, b = (expression(names, rng.randrange(depth)) for _ in range(2))
+        forms = ["({} * {})"] * 3 + ["({} + {})", "({} - {})", "min({}, {})", "({} // 7 + {} % 5)"]
+        return rng.choice([*forms, "({} if i > 1 else {})"]).format(a, b)
+
+    text, verdicts = "import tilepipe as tp\n", []
+    for number in range(40):
+        loop = "for k in range(i, 5, 2):" if number % 2 else "if i != 2:"
+        offset = expression("iknm" if number % 2 else "inm", 4)
+        text += f"""
+@tp.kernel
+def k{number}(out, n, m):
+    for i in tp.grid(4):
+        {loop}
+            tp.store(out, ({offset},), tp.zeros((8,), tp.float32))
+"""
+    (tmp_path / "kernels.py").write_text(text)
+    kernels = runpy.run_path(str(tmp_path / "kernels.py"))
+    for number in range(40):
+        module, arguments = traced(kernels[f"k{number}"], OUT, 0, 0)
+        ranges = IndexRanges(module)
+        for _ in range(8):
+            n, m = (rng.randint(-(2**30), 2**30) >> rng.randrange(30) for _ in range(2))
+            overflows = error_of(check_indices, module, [OUT, n, m]) is not None
+            is_refused = error_of(ranges.check, arguments | {"n": n, "m": m}) is not None
+            # Only a loop's counter, which is not searched, can make the intervals too wide.
+            assert is_refused >= overflows if number % 2 else is_refused == overflows, (
+                number,
+                n,
+                m,
+            )
+            verdicts.append(overflows)
+    assert 40 < sum(verdicts) < 280
