@@ -52,6 +52,10 @@ def tag_names() -> list[str]:
 
 
 def resolve(target: object, depth: int = 0) -> Resolved:
+    if type(target) is str and (known := _registered.get(target) or _by_name.get(target)):
+        return known
+    if isinstance(own := getattr(target, "_resolved", None), Resolved):
+        return own
     if depth > _MAX_NESTING:
         raise InvalidValueError(f"hosts and devices may be nested {_MAX_NESTING} deep, no more")
     if isinstance(target, os.PathLike) or (isinstance(target, str) and _is_file_name(target)):
@@ -59,14 +63,7 @@ def resolve(target: object, depth: int = 0) -> Resolved:
             raise InvalidValueError("a config cannot name another file; write its contents there")
         return read_chip(Path(target))[1]
     if isinstance(target, str):
-        if not target.lstrip().startswith("{"):
-            return _named(target)
-        try:
-            target = json.loads(target)
-        except (ValueError, RecursionError) as error:
-            raise InvalidValueError(f"the target is not valid JSON: {error}") from None
-    if isinstance(own := getattr(target, "_resolved", None), Resolved):
-        return own
+        return _from_text(str(target), depth) if target.lstrip()[:1] == "{" else _named(target)
     if not isinstance(target, Mapping) and callable(export := getattr(target, "export", None)):
         target = export()  # One of TVM's own.
     if not isinstance(target, Mapping):
@@ -84,9 +81,19 @@ def _is_file_name(name: str) -> bool:
     return name.lower().endswith(".json")
 
 
+def _from_text(text: str, depth: int) -> Resolved:
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidValueError(f"the target is not valid JSON: {error}") from None
+    resolved = resolve(config, depth)
+    # A launch names its device's target by such a text. One that builds on a tag may change.
+    if config.keys() <= {"kind", "arch", "mcpu"}:
+        _by_name[text] = resolved
+    return resolved
+
+
 def _named(name: str) -> Resolved:
-    if (known := _registered.get(name) or _by_name.get(name)) is not None:
-        return known
     if name in kind_names():
         return _by_name.setdefault(name, resolve({"kind": name}))
     if name.partition(" -")[0] in kind_names():

@@ -33,7 +33,10 @@ class CompiledKernel:
     __module__ = "tilepipe"
 
     def __init__(self, request: Request, variant: Variant[Any]) -> None:
+        from tilepipe.runtime.dispatch import Dispatcher
+
         self._request, self._variant = request, variant
+        self._dispatcher = Dispatcher(request, variant)
         self._program: Program = variant.program
 
     def __repr__(self) -> str:
@@ -52,7 +55,7 @@ class CompiledKernel:
 
     @property
     def binary(self) -> bytes:
-        """The cubin or hsaco."""
+        """The cubin, the hsaco, or the object file for a CPU."""
         return self._variant.code
 
     @property
@@ -72,14 +75,16 @@ class CompiledKernel:
         """A GPU kernel's resources, as cuda.core's `KernelAttributes` gives them."""
         return self._variant.attributes
 
-    def occupancy(self) -> Any:
-        """How many blocks of a GPU kernel fit on a multiprocessor, and what limits them."""
-        return self._variant.occupancy()
+    def occupancy(self, **changes: int) -> Any:
+        """How many blocks of a GPU kernel fit on a multiprocessor, and what limits them.
+
+        `threads_per_block`, `regs_per_thread` or `shared_bytes` stand in for the kernel's own.
+        """
+        return self._variant.occupancy(**changes)
 
     def __call__(self, /, *args: Any, **named: Any) -> None:
         """Run on the device that the arrays are on, on the current stream. It never simulates."""
-        arguments = self._accept(args, named)
-        self._variant_for(arguments).launch(arguments)
+        self._dispatcher.launch(self._accept(args, named))
 
     def simulate(self, /, *args: Any, source: str | None = None, **named: Any) -> Any:
         """Run the emitted source on the CPU, writing into the arrays.
@@ -103,23 +108,13 @@ class CompiledKernel:
         from tilepipe.runtime.arrays import Array
         from tilepipe.sim.ir.interpreter import check_indices
 
-        variant = self._variant_for(arguments) if source is None else self._variant
+        variant = self._dispatcher.variant_for(arguments) if source is None else self._variant
         values = {k: v.as_numpy() if isinstance(v, Array) else v for k, v in arguments.items()}
         check_indices(self._request.module, list(values.values()))
         return variant.simulate(values, source)
 
-    def _variant_for(self, arguments: Mapping[str, Argument]) -> Variant[Any]:
-        from tilepipe.runtime.arguments import facts_of
-
-        pairs = zip(map(facts_of, arguments.values()), self._variant.facts)
-        if all(actual.implies(assumed) for actual, assumed in pairs):
-            return self._variant
-        return self._request.variant_for(arguments)
-
     def _accept(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Argument]:
-        from tilepipe.runtime.arguments import accept
-
-        return accept(self._request.types, self._request.written, args, named)
+        return self._dispatcher.accept(args, named)
 
     def _accept_on_host(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Argument]:
         arguments = self._accept(args, named)

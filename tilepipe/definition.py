@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tilepipe.compiled import CompiledKernel
@@ -13,7 +14,8 @@ from tilepipe.errors import Error
 from tilepipe.frontend.observations import Observations, snapshot
 from tilepipe.frontend.source import FunctionSource
 from tilepipe.options import Options
-from tilepipe.targets.target import Target
+from tilepipe.targets.configs import resolve
+from tilepipe.targets.target import Target, TargetLike
 
 if TYPE_CHECKING:
     from tilepipe.runtime.arguments import Argument
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 _OPTIONS = ("target", "backend")
 _FLAGS = ("warp_specialize", "strict")
 """Options, unless the kernel has parameters of these names."""
-_MAX_REMEMBERED = 256
+_MAX_REMEMBERED = 512
 
 
 def kernel(function: Callable[..., Any]) -> Kernel:
@@ -33,8 +35,18 @@ def kernel(function: Callable[..., Any]) -> Kernel:
     return Kernel(function)
 
 
+@functools.cache
+def _dispatch() -> ModuleType:
+    """It needs xDSL's dialects, which `import tilepipe` does not load."""
+    return importlib.import_module("tilepipe.runtime.dispatch")
+
+
+def _may_change(value: object) -> bool:
+    return isinstance(value, tuple) or not isinstance(value, Hashable)
+
+
 class Kernel:
-    """A kernel's definition. Calling it compiles for the arrays' GPU, and runs there."""
+    """A kernel's definition. Calling it compiles for the arrays' device, and runs there."""
 
     __module__ = "tilepipe"
     __name__: str
@@ -44,12 +56,15 @@ class Kernel:
             raise Error(f"@tp.kernel goes directly on a `def`, not on {function!r}")
         self._source = FunctionSource.of(function)
         self._signature = inspect.signature(function, follow_wrapped=False)
+        parameters = self._signature.parameters.values()
+        self._positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
+        self._mutable_defaults = list(filter(_may_change, (function.__kwdefaults__ or {}).values()))
         self._launched: dict[object, tuple[CompiledKernel, Observations]] = {}
         functools.update_wrapper(self, function)
-        parameters = self._source.definition.args
-        for parameter in filter(None, (parameters.vararg, parameters.kwarg)):
+        written = self._source.definition.args
+        for parameter in filter(None, (written.vararg, written.kwarg)):
             raise Error("a kernel names each of its parameters", self._source.place(parameter))
-        for parameter in (*parameters.args, *parameters.kwonlyargs):
+        for parameter in (*written.args, *written.kwonlyargs):
             if parameter.arg in _OPTIONS:
                 raise Error(
                     f"`{parameter.arg}` is an option of compile(); give the parameter another name",
@@ -62,36 +77,62 @@ class Kernel:
     def compile(
         self,
         *args: Any,
-        target: Target | str | Mapping[str, Any] | None = None,
+        target: TargetLike | None = None,
         backend: str | None = None,
         **constants: Any,
     ) -> CompiledKernel:
         """Compile for arguments like these, which give dtype, rank and alignment. It needs no GPU.
 
-        `target` defaults to the current target, or else to the GPU that the arrays are on.
-        `backend` is "gluon" or "triton", and defaults to the target's best. Besides the kernel's
-        own constants, `num_warps` sets the size of a block, `warp_specialize=True` gives the loads
-        a warp of their own, and `strict=True` makes any loss of the schedule an error.
+        `target` defaults to the current target, or else to the device that the arrays are on.
+        `backend` is "gluon", "triton", "cce" or "cpu", and defaults to the target's best. Besides
+        the kernel's own constants, `num_warps` sets the size of a block, `warp_specialize=True`
+        gives the loads a warp of their own, and `strict=True` makes any loss of the schedule an
+        error.
         """
         arguments, constants = self._bind(args, constants)
-        return self._compile(arguments, constants, self._target(arguments, target), backend)[0]
+        chosen = Target(self._target(arguments, target))
+        return self._compile(arguments, constants, chosen, backend)[0]
 
     def __call__(
-        self, *args: Any, target: Any = None, backend: str | None = None, **constants: Any
+        self, *args: Any, target: Any = None, backend: str | None = None, **keywords: Any
     ) -> None:
-        from tilepipe.runtime.arguments import facts_of, type_of
-
-        arguments, constants = self._bind(args, constants)
-        way_out = f"use {self.__name__}.compile(..., target=...).simulate(...) to run on the CPU"
-        chosen = self._target(arguments, target, way_out)
-        types = tuple((type_of(value), facts_of(value)) for value in arguments.values())
-        key = (types, snapshot(constants), str(chosen), backend)
+        dispatch, constants = _dispatch(), keywords
+        if len(args) == len(self._positional):
+            arguments = dispatch.describe(self._positional, args)
+        else:
+            arguments, constants = self._bind(args, keywords)
+        target = self._target(arguments, target)
+        key = (
+            dispatch.key_of(arguments),
+            tuple([(k, v if type(v) is int else snapshot(v)) for k, v in constants.items()]),
+            snapshot(self._mutable_defaults) if self._mutable_defaults else None,
+            resolve(target).text,
+            backend,
+        )
         known = self._launched.get(key)
         if known is None or not known[1].still_hold():
-            if len(self._launched) >= _MAX_REMEMBERED:
-                self._launched.clear()
-            known = self._launched[key] = self._compile(arguments, constants, chosen, backend)
-        known[0](*arguments.values())
+            known = self._remember(key, self._find(args, keywords, Target(target), backend))
+        known[0]._dispatcher.launch_like_examples(arguments)
+
+    def _find(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], target: Target, backend: str | None
+    ) -> tuple[CompiledKernel, Observations]:
+        """Calls that are spelled differently may still share a compiled kernel."""
+        arguments, constants = self._bind(args, keywords)
+        assumed = _dispatch().specialisation(target, arguments)
+        key = (assumed, snapshot(constants), str(target), backend)
+        known = self._launched.get(key)
+        if known is None or not known[1].still_hold():
+            known = self._remember(key, self._compile(arguments, constants, target, backend))
+        return known
+
+    def _remember(
+        self, key: object, known: tuple[CompiledKernel, Observations]
+    ) -> tuple[CompiledKernel, Observations]:
+        if len(self._launched) >= _MAX_REMEMBERED:
+            self._launched.clear()
+        self._launched[key] = known
+        return known
 
     def _bind(
         self, args: Sequence[Any], keywords: Mapping[str, Any]
@@ -113,21 +154,10 @@ class Kernel:
                 arguments[name] = describe_argument(name, value)
         return arguments, constants
 
-    def _target(
-        self,
-        arguments: Mapping[str, Argument],
-        target: Any,
-        way_out: str = 'name one, as in target="nvidia/nvidia-h100"',
-    ) -> Target:
-        from tilepipe.runtime.arguments import arrays_among
-        from tilepipe.runtime.devices import device_of
-
-        if target is not None:
-            return Target(target)
-        arrays = arrays_among(arguments)
-        return Target.current() or Target(
-            device_of(arrays, f"there is no target, so {way_out}").target()
-        )
+    def _target(self, arguments: Mapping[str, Argument], given: Any) -> Any:
+        if given is not None:
+            return given
+        return Target.current() or _dispatch().target_holding(arguments)
 
     def _compile(
         self,
@@ -149,4 +179,5 @@ class Kernel:
         flags = {k: bool(constants[k]) for k in _FLAGS if k not in self._signature.parameters}
         options = Options(backend, num_warps=constants.get("num_warps"), **flags)
         request = Request.of(module, types, target, options)
-        return CompiledKernel(request, request.variant_for(arguments)), observations
+        variant = request.variant_assuming(_dispatch().relevant_facts(target, arguments))
+        return CompiledKernel(request, variant), observations

@@ -79,7 +79,7 @@ def test_torch_tensors_in_bfloat16(wrap):
 @pytest.mark.skipif(cuda.device_count() > 0, reason="there is a GPU")
 def test_a_call_never_simulates(k):
     a, b, c = matrices(32, 32, 32)
-    for call in (k, matmul):
+    for call in (k, lambda *arrays: matmul(*arrays, target=A100, **SMALL)):
         with pytest.raises(tp.Error, match=r"no NVIDIA GPU here.*simulate"):
             call(a, b, c)
     assert np.isnan(c).all()
@@ -88,7 +88,6 @@ def test_a_call_never_simulates(k):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({}, 'target="nvidia/nvidia-h100"'),
         ({"target": "nvidia/h100"}, "did you mean 'nvidia/nvidia-h100'"),
         ({"target": {"kind": "cuda", "arch": "sm_61"}}, "choose from sm_70"),
         ({"target": {"tag": A100, "queues": ["tma"]}}, "drawn from"),

@@ -188,3 +188,48 @@ def k{number}(out, n, m):
             )
             verdicts.append(overflows)
     assert 40 < sum(verdicts) < 280
+
+
+@pytest.fixture
+def on_cpu():
+    pytest.importorskip("llvmlite")
+
+    @tp.kernel
+    def spread(x, out, stride, *, scale=[1.0]):  # noqa: B006
+        assert stride != 7, "unlucky"
+        for i in tp.grid(4):
+            tp.store(out, (i * stride,), tp.load(x, (i,), (1,)) * scale[0])
+
+    return spread
+
+
+@pytest.mark.parametrize("how", ["direct", "__call__", "simulate", "check"])
+def test_each_way_to_run_refuses_before_writing_even_after_a_good_call(on_cpu, how):
+    x, out = np.arange(1, 5, dtype=np.float32), np.zeros(8, np.float32)
+    run = on_cpu if how == "direct" else getattr(on_cpu.compile(x, out, 2), how)
+    run(x, out, 2)
+    assert how == "check" or out.tolist() == [1, 0, 2, 0, 3, 0, 4, 0]
+    out[:] = 0
+    frozen = out.view()
+    frozen.flags.writeable = False
+    for arguments, words in [
+        ((x, out, 2**30), "can give 3,221,225,472"),
+        ((x, out, 7), "unlucky"),
+        ((x, frozen, 2), "read-only"),
+        ((out[4:], out, 2), "overlaps `x`"),
+        ((OnlyCudaInterface(x), out, 2), "device|GPU"),
+    ]:
+        with pytest.raises(tp.Error, match=words):
+            run(*arguments)
+        assert not out.any()
+
+
+def test_a_direct_call_compiles_once_however_it_is_spelled(on_cpu):
+    x, out = np.ones(4, np.float32), np.zeros(4, np.float32)
+    on_cpu(x, out, 1)
+    on_cpu(x, stride=1, out=out)
+    on_cpu(x, out, 1, scale=[1.0], target="llvm")
+    assert len({id(compiled) for compiled, _ in on_cpu._launched.values()}) == 1
+    on_cpu.__wrapped__.__kwdefaults__["scale"][0] = 3.0
+    on_cpu(x, out, 1)
+    assert out.tolist() == [3] * 4

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from tilepipe.errors import Error
@@ -29,13 +31,18 @@ class Device:
             return "sm_{}{}".format(*cuda.capability(self.ordinal))
         return str(_torch().cuda.get_device_properties(self.ordinal).gcnArchName).partition(":")[0]
 
-    def target(self) -> dict[str, str]:
-        return config_for(self.kind, self.architecture)
+    def target(self) -> str:
+        return _target_text(self.kind, self.architecture)
 
     def activate(self) -> AbstractContextManager[Any]:
         if self.kind == "cuda":
             return cuda.on_device(self.ordinal)
         return _torch().cuda.device(self.ordinal)  # type: ignore[no-any-return]
+
+
+@cache
+def _target_text(kind: str, architecture: str) -> str:
+    return json.dumps(config_for(kind, architecture))
 
 
 def _torch() -> Any:

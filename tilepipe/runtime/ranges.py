@@ -39,6 +39,7 @@ class IndexRanges:
     def __init__(self, module: ModuleOp) -> None:
         (self._function,) = ops_of(module, func.FuncOp)
         self._check_exactly = lru_cache(1024)(self._search)
+        self._is_safe_within = lru_cache(1024)(self._cannot_overflow)
         unsafe = bisect_left(range(32), True, key=lambda bits: not self._is_safe_up_to(2**bits))
         self._safe = 2 ** (unsafe - 1) if unsafe else -1
         """No call can overflow whose sizes and ints are no larger."""
@@ -47,16 +48,28 @@ class IndexRanges:
         for value in arguments.values():
             size = value.layout.longest if isinstance(value, Array) else value
             if type(size) is int and abs(size) > self._safe:
-                self._check_exactly(tuple(map(_given, arguments.values())))
+                given = tuple(map(_given, arguments.values()))
+                # Sizes often change a little with each call, as the length of a sequence does.
+                if not self._is_safe_within(tuple(map(_rounded_up, given))):
+                    self._check_exactly(given)
                 return
 
     def _is_safe_up_to(self, bound: int) -> bool:
-        walk = _Walk(box=None)
+        bounds: list[Given] = []
         for argument in self._function.args:
-            if argument.type == INDEX:
+            if isinstance(argument.type, MemRefType):
+                bounds.append((bound,) * len(tile.shape_of(argument)))
+            else:
+                bounds.append(bound if argument.type == INDEX else None)
+        return self._cannot_overflow(tuple(bounds))
+
+    def _cannot_overflow(self, bounds: tuple[Given, ...]) -> bool:
+        walk = _Walk(box=None)
+        for argument, bound in zip(self._function.args, bounds):
+            if isinstance(bound, tuple):
+                walk.shapes[argument] = [(0, size) for size in bound]
+            elif bound is not None:
                 walk.values[argument] = (-bound, bound)
-            elif isinstance(argument.type, MemRefType):
-                walk.shapes[argument] = [(0, bound)] * len(tile.shape_of(argument))
         return walk.overflow_in(self._function) is None
 
     def _search(self, given: tuple[Given, ...]) -> None:
@@ -81,6 +94,13 @@ def _given(argument: Argument) -> Given:
     if isinstance(argument, Array):
         return argument.shape
     return argument if isinstance(argument, int) else None
+
+
+@lru_cache(1024)
+def _rounded_up(given: Given) -> Given:
+    if isinstance(given, tuple):
+        return tuple(1 << size.bit_length() for size in given)
+    return None if given is None else 1 << given.bit_length()
 
 
 def _halves(box: Box | None) -> list[Box]:

@@ -34,8 +34,13 @@ class Variant(ABC, Generic[ProgramT]):
 
     @staticmethod
     def class_for(target: Target) -> type[Variant[Any]]:
-        found: type[Variant[Any]] = pkgutil.resolve_name(f"{__name__}.{_CLASSES[target.kind.name]}")
-        return found
+        path = _CLASSES.get(target.kind.name)
+        return pkgutil.resolve_name(f"{__name__}.{path}") if path else Variant
+
+    @staticmethod
+    def relevant(facts: ArrayFacts) -> ArrayFacts:
+        """Without those that the code cannot depend on, which would only cause more compiles."""
+        return facts
 
     def build(self) -> None:
         """Make the binary, if the tools for that are here, so that its errors come early."""
@@ -73,5 +78,5 @@ class Variant(ABC, Generic[ProgramT]):
     def attributes(self) -> Any:
         raise Error(f"only GPU kernels have attributes; see k.explain() for {self.program.entry}")
 
-    def occupancy(self) -> Any:
+    def occupancy(self, **changes: int) -> Any:
         raise Error(f"only GPU kernels have an occupancy; see k.explain() for {self.program.entry}")
