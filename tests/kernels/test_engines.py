@@ -260,3 +260,38 @@ def test_the_verdict_does_not_depend_on_who_runs_first(one, other, is_right, ord
     else:
         with pytest.raises(tp.RaceError):
             run("gluon", source)
+
+
+STAGED_STORE = (
+    GLUON
+    + """
+@jit
+def kernel(c):
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])
+    COLUMNS: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
+    tile = gl.full([64, 16], 1.0, gl.float16, ROWS)
+    for part in range(2):
+        staged = gl.allocate_shared_memory(gl.float16, [64, 16], c.layout, tile)
+        view = staged.slice(0, 64)
+        hopper.fence_async_shared()
+        barrier()
+        tma_store(c, [part * 64, 0], view)
+        gl.convert_layout(tile, COLUMNS)
+        tma.store_wait(0)
+        view._keep_alive()
+    tma.store_wait(0)
+
+def launch(c):
+    layout = gl.NVMMASharedLayout(32, 16, 2)
+    kernel[(1,)](TensorDescriptor(c, c.shape, c.stride(), [64, 16], layout))
+"""
+)
+
+
+@pytest.mark.parametrize("dropped", ["view._keep_alive()", "tma.store_wait(0)"])
+def test_memory_in_flight_must_outlive_its_last_use(dropped):
+    c = np.zeros((128, 16), np.float16)
+    run("gluon", STAGED_STORE, c=c)
+    assert c.all()
+    with pytest.raises(tp.RaceError, match="may reuse the shared memory"):
+        run("gluon", STAGED_STORE.replace(dropped, "pass", 1), c=c)

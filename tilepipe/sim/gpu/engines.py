@@ -21,8 +21,6 @@ from tilepipe.sim.gpu.order import Clock, Engine, Timeline
 from tilepipe.sim.gpu.shared import Shared
 from tilepipe.sim.gpu.tensors import PendingSum, Pointer, Tensor, data_of
 
-_MUST_BE_WAITED_FOR = (Engine.CP_ASYNC, Engine.WGMMA, Engine.TMA_LOAD, Engine.TMA_STORE)
-
 
 @dataclass(frozen=True)
 class Descriptor:
@@ -68,21 +66,10 @@ class Engines:
         """When each group in flight was committed."""
 
     def finish_block(self) -> None:
-        self._clock.barrier()
         for timeline, stamp in self._clock.issued.items():
-            is_open = stamp > self._clock.partition.known[timeline]
-            if is_open and timeline.engine in _MUST_BE_WAITED_FOR:
+            if self._clock.is_in_flight(timeline, stamp):
                 raise RaceError(f"the kernel ends with {timeline.engine} work still in flight")
         self._groups.clear()
-        self._mbarriers.finish_block()
-
-    def allocate(
-        self, element_ty: Any, shape: Sequence[int], layout: object, value: Tensor | None = None
-    ) -> Shared:
-        memory = Shared.allocate(self._clock, element_ty, shape)
-        if value is not None:
-            memory.store(value)
-        return memory
 
     def _commit(self, engine: Engine) -> None:
         self._groups[self._clock.own(engine)].append(self._clock.now)

@@ -21,6 +21,7 @@ import numpy as np
 from tilepipe import dtypes, emitted
 from tilepipe.sim.gpu.engines import Descriptor, Engines
 from tilepipe.sim.gpu.functions import FUNCTIONS, LIBDEVICE, PropagateNan, mma
+from tilepipe.sim.gpu.lifetimes import Allocator
 from tilepipe.sim.gpu.mbarriers import MBarriers
 from tilepipe.sim.gpu.memory import GlobalArray
 from tilepipe.sim.gpu.order import Clock
@@ -28,6 +29,7 @@ from tilepipe.sim.gpu.partitions import Partitions
 from tilepipe.sim.gpu.tensors import PendingSum, Pointer, Tensor, to_tensor
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_SHUFFLES = ("convert_layout", "sum", "max", "min", "reduce", "associative_scan", "gather")
 
 
 def run(source: str, arguments: Sequence[Any], clock: Clock) -> None:
@@ -90,6 +92,7 @@ class _Device:
         self.partitions = Partitions(clock)
         self.mbarriers = MBarriers(clock, self.partitions)
         self.engines = Engines(clock, self.mbarriers)
+        self.allocator = Allocator(source, clock)
         self.grid: Sequence[int] = ()
         self.position: Sequence[int] = ()
 
@@ -105,7 +108,8 @@ class _Device:
             self.position = position[::-1]
             self.clock.start_block(number, warps)
             block()
-            self.engines.finish_block()
+            for part in (self.engines, self.mbarriers, self.allocator):
+                part.finish_block()
 
 
 class _Jitted:
@@ -160,14 +164,14 @@ def _modules(device: _Device) -> SimpleNamespace:
     clock, engines, mbarriers = device.clock, device.engines, device.mbarriers
     extra = SimpleNamespace(libdevice=SimpleNamespace(**LIBDEVICE))
     language = _Language(
-        **FUNCTIONS,
+        **FUNCTIONS | {name: device.allocator.with_scratch(FUNCTIONS[name]) for name in _SHUFFLES},
         constexpr=_constexpr,
         int1=np.bool_,
         static_range=range,
         program_id=lambda axis: to_tensor(device.position[axis]),
         num_programs=lambda axis: to_tensor(device.grid[axis]),
         num_warps=lambda: clock.partition.warps,
-        allocate_shared_memory=engines.allocate,
+        allocate_shared_memory=device.allocator.allocate,
         barrier=clock.barrier,
         thread_barrier=clock.barrier,
         warp_specialize=device.partitions.specialize,

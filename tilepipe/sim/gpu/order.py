@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass, field
 from enum import StrEnum
+from types import FrameType
 from typing import NamedTuple
 
 
@@ -27,6 +28,7 @@ class Engine(StrEnum):
 
 GENERIC = (Engine.THREADS, Engine.CP_ASYNC)
 """PTX's generic proxy. The other engines see its accesses only after a fence."""
+_ASYNCHRONOUS = (Engine.CP_ASYNC, Engine.WGMMA, Engine.TMA_LOAD, Engine.TMA_STORE)
 
 
 class Timeline(NamedTuple):
@@ -91,6 +93,11 @@ class Clock:
             self.partition.done[timeline] = stamp
         return stamp
 
+    def is_in_flight(self, timeline: Timeline, stamp: int) -> bool:
+        """Whether this is asynchronous work on shared memory that no wait has covered."""
+        is_over = stamp <= max(self.partition.known[timeline], self.partition.done[timeline])
+        return timeline.engine in _ASYNCHRONOUS and not is_over
+
     def barrier(self) -> None:
         self.partition.known.join(self.partition.done)
 
@@ -102,9 +109,13 @@ class Clock:
                 vector[timeline.fenced] = max(vector[timeline.fenced], stamp)
 
 
-def emitted_line() -> int:
-    """The line of the emitted file that this thread is running."""
+def emitted_frame() -> FrameType:
+    """Where in the emitted file this thread is."""
     frame = sys._getframe(1)
     while frame.f_back is not None and not frame.f_code.co_filename.startswith("<emitted"):
         frame = frame.f_back
-    return frame.f_lineno
+    return frame
+
+
+def emitted_line() -> int:
+    return emitted_frame().f_lineno

@@ -45,6 +45,12 @@ class Allocation:
             raise RaceError("read of shared memory that nothing has written")
         self._latest[new] = self.clock.issue(timeline), emitted_line()
 
+    def busy_engine(self) -> Engine | None:
+        for access, (stamp, _) in self._latest.items():
+            if self.clock.is_in_flight(access.timeline, stamp):
+                return access.timeline.engine
+        return None
+
     def _race(self, old: _Access, stamp: int, new: _Access) -> str | None:
         partition, other = self.clock.partition, old.timeline
         is_ours = other.engine in _ORDERED_BY_TRITON and other.owner == partition.number
