@@ -148,3 +148,31 @@ print(matmul.compile(a, b, c, target="nvidia/nvidia-a100", **SMALL).attributes.s
         str(49152 - 1),
         "cubin",
     ]
+
+
+def test_integer_arrays_launch_and_a_broken_precondition_does_not(on_mock, tmp_path):
+    (tmp_path / "masked.py").write_text("""import tilepipe as tp
+
+@tp.kernel
+def masked(x, keep, out, n):
+    assert n % 2 == 0, "whole pairs"
+    for i, _ in tp.grid(64 // n, n * 1024):
+        at = (i * 32,)
+        tp.store(out, at, tp.where(tp.load(keep, at, (32,)), tp.load(x, at, (32,)), 0))
+""")
+    log = on_mock(f"""
+sys.path.insert(0, {str(tmp_path)!r})
+from masked import masked
+arrays = [OnDevice(n << 20, (64,)) for n in (1, 2, 3)]
+for array, typestr in zip(arrays, ("|i1", "|b1", "<i4")):
+    array.__cuda_array_interface__["typestr"] = typestr
+for n in (3, 0, 2**22, 2):
+    try:
+        masked(*arrays, n)
+    except tp.Error as error:
+        print(str(error).splitlines()[0], flush=True)
+""")
+    assert "masked.py:5: these arguments fail `assert n % 2 == 0 (whole pairs)`" in log[0]
+    assert "by zero" in log[1]
+    assert "masked.py:6: with these arguments this can give 4,294,967,296" in log[2]
+    assert log[3] == "load other" and log[4].startswith("launch grid 65536 ")
