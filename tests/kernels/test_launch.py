@@ -56,15 +56,16 @@ def on_mock(tmp_path_factory):
 def test_a_tma_kernel_gets_its_descriptors_on_the_arrays_stream(on_mock):
     log = on_mock("""
 k = matmul.compile(a, b, c, **SMALL)
-expect(k, [4, 8, 4, 4, 8, 8, 8, 4, 4, 8, 8, 8, 4, 4, 4])
+expect(k, [4, 8, 4, 4, 8, 8, 8, 4, 4, 8, 8, 4, 4, 8, 4, 4, 8, 8])
 k(a, b, c)
 k(a, b, c)
 """)
     launch = [
         f"map {1 << 20} sizes 100 48 stride 96 box 64 16",
         f"map {2 << 20} sizes 48 72 stride 144 box 16 32",
+        f"map {3 << 20} sizes 100 72 stride 144 box 64 32",
         "launch grid 6 threads 128 shared 9240 stream 7 with 48 "
-        f"{1 << 20} 100 48 48 1 {2 << 20} 48 72 72 1 {3 << 20} 100 72 72",
+        f"{1 << 20} 100 48 48 1 {2 << 20} 48 72 72 1 100 72 {3 << 20} 100 72 72 1",
     ]
     assert log == ["synchronize 9", "load expected", *launch, "synchronize 9", *launch]
 

@@ -76,6 +76,8 @@ def test_a_kernel_fits_at_an_overridden_limit_and_not_a_byte_under():
     matmul.compile(*arrays, target={"tag": A100, "max_shared_memory_per_block": needed}, **SMALL)
     with pytest.raises(tp.CapacityError, match=f"{needed - 1:,}"):
         matmul.compile(*arrays, target={"tag": A100, "scopes": {"shared": needed - 1}}, **SMALL)
+    with pytest.raises(tp.Error, match="128 threads in a block"):
+        matmul.compile(*arrays, target={"tag": A100, "max_threads_per_block": 127}, **SMALL)
 
 
 @pytest.mark.parametrize(

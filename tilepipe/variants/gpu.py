@@ -50,6 +50,14 @@ class GpuVariant(Variant[GpuProgram]):
                 f"and {chip.option('arch')} has {_TENSOR_COLUMNS}; use smaller tiles",
                 place_of(self.program.module),
             )
+        # Not on AMD, where TVM's default of 256 is far below what the chips allow.
+        most = self.target.attrs.get("max_threads_per_block", 0) if chip.kind.data == "cuda" else 0
+        if 0 < most < (threads := 32 * binary.warps):
+            raise Error(
+                f"the compiled kernel has {threads} threads in a block, and the target's "
+                f"max_threads_per_block is {most}; use a smaller num_warps",
+                place_of(self.program.module),
+            )
         return binary
 
     def build(self) -> None:
