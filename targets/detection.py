@@ -116,9 +116,12 @@ def _nvidia(index: int) -> dict[str, Any]:
 
 
 def _amd(index: int) -> dict[str, Any]:
-    torch = _import("torch")
-    count = torch.cuda.device_count() if torch and torch.version.hip else 0
-    _check_exists("AMD", index, count, "amd/mi300x")
+    if (torch := _import("torch")) is None or not torch.version.hip:
+        raise InvalidValueError(
+            "no AMD GPU can be found without a ROCm build of torch; name a target instead, "
+            'such as "amd/mi300x"'
+        )
+    _check_exists("AMD", index, torch.cuda.device_count(), "amd/mi300x")
     found = torch.cuda.get_device_properties(index)
     return {
         "mcpu": found.gcnArchName.partition(":")[0],

@@ -37,8 +37,8 @@ int main() {
                &p.reservedSharedMemPerBlock, &p.sharedMemPerBlockOptin, &threads, &f.numRegs,
                &bytes) == 9) {
     f.maxDynamicSharedSizeBytes = p.sharedMemPerBlockOptin;
-    if (cudaOccMaxActiveBlocksPerMultiprocessor(&r, &p, &f, &s, threads, bytes)) return 1;
-    printf("%d %d\\n", r.activeBlocksPerMultiprocessor, r.limitingFactors);
+    if (cudaOccMaxActiveBlocksPerMultiprocessor(&r, &p, &f, &s, threads, bytes)) puts("unknown");
+    else printf("%d %d\\n", r.activeBlocksPerMultiprocessor, r.limitingFactors);
   }
 }
 """
@@ -81,6 +81,8 @@ def test_occupancy_and_its_limit_against_nvidias_header(tmp_path):
     answers = subprocess.check_output([tmp_path / "main"], input="\n".join(lines), text=True)
     bits = {"threads": 1, "registers": 2, "shared memory": 4, "blocks": 8}
     for line, answer, found in zip(lines, answers.splitlines(), ours, strict=True):
+        if answer == "unknown" and line.startswith(("10 3 ", "12 1 ")):
+            continue  # These chips are newer than the header in Triton 3.6.
         blocks, factors = map(int, answer.split())
         assert found.blocks_per_sm == blocks and bits[found.limited_by] & factors, line
     assert {found.limited_by for found in ours} == bits.keys()
