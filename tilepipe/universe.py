@@ -15,6 +15,7 @@ def _lazily(name: str) -> Callable[[], Any]:
 
 UNIVERSE = Universe(
     all_dialects={
+        "cce": _lazily("dialects.cce:Cce"),
         "pipe": _lazily("dialects.pipe:Pipe"),
         "tile": _lazily("dialects.tile:Tile"),
         "vdev": _lazily("dialects.vdev:VDev"),

@@ -6,7 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
 from typing import NamedTuple
 
+from tilepipe.errors import Error
 from tilepipe.lowering.memory_plan.liveness import Range
+
+MAX_LIVE = 2048
 
 _EXHAUSTIVE = 7
 """Up to this many buffers are tried in every order before they are said not to fit."""
@@ -70,6 +73,10 @@ def _neighbours(items: Sequence[Item]) -> list[set[int]]:
         if ends:
             live.remove(index)
             continue
+        if len(live) == MAX_LIVE:
+            raise Error(
+                f"over {MAX_LIVE:,} buffers are live at once, which is the limit; merge some"
+            )
         found[index] |= live
         for other in live:
             found[other].add(index)

@@ -273,6 +273,14 @@ def _constraints_on(op: Operation) -> Iterator[tuple[Hashable, DeviceAttr, str, 
             written.append((node, entry.data.get(vdev.DEVICE), describe_value(value)))
         for index, entry in enumerate(op.res_attrs or ()):
             written.append(((op, index), entry.data.get(vdev.DEVICE), f"result {index}"))
+    elif isinstance(op, func.FuncOp):
+        entries = (*(op.arg_attrs or ()), *(op.res_attrs or ()))
+        if any(vdev.DEVICE in entry.data for entry in entries):
+            raise Error(
+                f"{_describe_function(op)} has no body, so its signature cannot change; write "
+                'the scope in the type, as in memref<4xf32, "shared">',
+                place_of(op),
+            )
     for member, attribute, subject in written:
         if attribute is None:
             continue

@@ -1,8 +1,8 @@
 """Chooses a scope for each buffer whose constraints leave it open.
 
 What the caller sees, and what is too large or of unknown size, is an array. Any other buffer
-goes where the fewest copies must be added. Among equals, one that is filled by a copy is staged,
-and the others go where their first use wants them.
+goes where the fewest copies must be added. Among equals, a ring or one that is filled by a copy
+is staged, and the others go where their first use wants them.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from tilepipe.dialects.vdev import TargetAttr, target_of
 from tilepipe.lowering.analysis.effects import ALLOCATIONS
-from tilepipe.lowering.memory_plan.sizes import static_size
+from tilepipe.lowering.memory_plan.sizes import static_size, versions_of
 from tilepipe.lowering.placement.constraints import Solution, buffers_defined_by
 from tilepipe.lowering.placement.paths import computes_in_registers, route
 from tilepipe.lowering.placement.uses import Need, copied_by, needs_of
+from tilepipe.lowering.rewriting import is_pipelined
 
 
 @dataclass(eq=False)
@@ -30,6 +31,8 @@ class _Buffer:
 
     target: TargetAttr
     scope: str | None
+    is_ring: bool = False
+    """It is, or may become, the ring of a pipelined loop."""
     values: list[SSAValue] = field(default_factory=list)
     sizes: list[int | None] = field(default_factory=list)
     needs: list[Need] = field(default_factory=list)
@@ -75,6 +78,8 @@ def _gather(root: Operation, solution: Solution) -> dict[Hashable, _Buffer]:
             buffers[leader].values.append(value)
             if op.name in ALLOCATIONS:
                 buffers[leader].sizes.append(static_size(value))
+                in_pipeline = (parent := op.parent_op()) is not None and is_pipelined(parent)
+                buffers[leader].is_ring |= in_pipeline or versions_of(value) > 1
     for op in root.walk():
         for need in needs_of(op):
             buffers[leader_of(op.operands[need.position])].needs.append(need)
@@ -87,7 +92,9 @@ def _gather(root: Operation, solution: Solution) -> dict[Hashable, _Buffer]:
 
 def _best_scope(buffer: _Buffer) -> str:
     target = buffer.target
-    roles = ["staging"] * bool(buffer.sources) + [need.role for need in buffer.needs]
+    roles = ["staging"] * (bool(buffer.sources) or buffer.is_ring) + [
+        need.role for need in buffer.needs
+    ]
     if any(need.role == "sum" for need in buffer.needs):
         roles.insert(0, "sum")
     preferred = [*map(target.role, [*roles, "value", "staging"]), *target.scopes[::-1]]
