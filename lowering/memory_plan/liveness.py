@@ -12,7 +12,7 @@ A buffer from outside a loop that is accessed in it is live for the whole loop.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,7 +22,6 @@ from xdsl.ir import Operation, SSAValue
 from tilepipe.dialects import pipe
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import Error
-from tilepipe.lowering.analysis.effects import ALLOCATIONS
 from tilepipe.lowering.analysis.views import base_of
 from tilepipe.lowering.memory_plan.trace import Event, Name, Trace
 
@@ -33,21 +32,24 @@ class Range(NamedTuple):
     first: int
     last: int
 
+    def including(self, event: Event) -> Range:
+        return Range(min(self.first, event.start), max(self.last, event.end))
+
 
 _InFlight = dict[tuple[int, Name], int]
 """For a queue and a buffer that work on it may be accessing: the fewest commits since."""
 
 
 def live_ranges(
-    root: Operation, is_wanted: Callable[[Operation], bool]
+    root: Operation, wanted: Container[Operation], in_registers: Container[Operation]
 ) -> dict[Operation, tuple[Range, ...]]:
     """For each wanted allocation, a range for each call of its function."""
     trace = Trace(root)
     liveness = _Liveness(trace)
     found: dict[Operation, list[Range]] = defaultdict(list)
     for event in trace.events:
-        if event.op.name in ALLOCATIONS and is_wanted(event.op):
-            found[event.op].append(liveness.range_of(event))
+        if event.op in wanted:
+            found[event.op].append(liveness.range_of(event, event.op not in in_registers))
     for op, ranges in found.items():
         ranges.sort()
         if any(earlier.last >= later.first for earlier, later in pairwise(ranges)):
@@ -85,7 +87,7 @@ class _Liveness:
             self._land(self._run(entry, {}), entry.end)
         self._follow_barriers()
 
-    def range_of(self, allocation: Event) -> Range:
+    def range_of(self, allocation: Event, has_address: bool) -> Range:
         names, loops = self._aliases(allocation)
         around = list(allocation.ancestors())
         times = [time for name in names for time in self._landed.get(name, ())]
@@ -104,7 +106,14 @@ class _Liveness:
             if (home.iterates or isinstance(home.op, pipe.BlockOp)) and (
                 home in loops or live.last > home.end
             ):
-                raise _several_at_once(allocation.op, "outlives the iteration that allocates it")
+                if has_address:
+                    raise _several_at_once(
+                        allocation.op, "outlives the iteration that allocates it"
+                    )
+                live = live.including(home)
+            # The two partitions meet at any time, so one of them has to span the other.
+            if isinstance(home.op, pipe.PartitionsOp) and home.path_of(allocation):
+                live = live.including(home)
         return live
 
     def _aliases(self, allocation: Event) -> tuple[set[Name], list[Event]]:
@@ -197,7 +206,10 @@ def _widened(event: Event, origin: Event) -> Event:
     """`event`, or the outermost loop in which it may happen again without `origin` doing so."""
     widest = event
     for around in event.ancestors():
-        if around.repeats and not (around.is_ordered and around.holds(origin)):
+        if around.repeats and not (
+            around.holds(origin)
+            and (around.is_ordered or around.path_of(origin) == around.path_of(event))
+        ):
             widest = around
     return widest
 

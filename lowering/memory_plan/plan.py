@@ -98,33 +98,30 @@ def plan_memory(root: Operation, *, reuse: bool = True) -> MemoryPlan:
     Its pipelined loops must have their rings, and may be expanded or not. Without `reuse` no two
     buffers share space, which suits a back end whose asynchronous work is not in `pipe` ops.
     """
-    wanted = {op for op in root.walk() if op.name in ALLOCATIONS and _is_on_chip(op)}
+    allocations = (op for op in root.walk() if op.name in ALLOCATIONS)
+    homes = {op: home for op in allocations if (home := _home_on_chip(op)) is not None}
+    in_registers = {op for op, (scope, target) in homes.items() if target.holds_registers(scope)}
     groups: dict[tuple[str, vdev.TargetAttr], dict[Operation, Item]] = defaultdict(dict)
-    for op, live in (live_ranges(root, wanted.__contains__) if wanted else {}).items():
-        target = vdev.target_of(op)
-        assert target is not None
-        scope = target.scope_in(op.results[0].type) or ""
-        groups[scope, target][op] = Item(
-            size_of(op.results[0]), alignment_of(op, scope, target), live
-        )
+    for op, live in (live_ranges(root, homes, in_registers) if homes else {}).items():
+        groups[homes[op]][op] = Item(size_of(op.results[0]), alignment_of(op, *homes[op]), live)
     return MemoryPlan(tuple(_plan_scope(*key, items, reuse) for key, items in groups.items()))
 
 
-def _is_on_chip(op: Operation) -> bool:
+def _home_on_chip(op: Operation) -> tuple[str, vdev.TargetAttr] | None:
     buffer = op.results[0]
     if isinstance(space := cast(MemRefType, buffer.type).memory_space, NoneAttr):
-        return False
+        return None
     if (target := vdev.target_of(op)) is None:
         raise Error(
             f"{describe_value(buffer)} is in {space}, and its function names no target; give "
             'it a #vdev.target, or use plan-memory{target="nvidia/nvidia-a100"}',
             place_of(op),
         )
-    if (scope := target.scope_in(buffer.type)) in (None, target.array_scope):
-        return False
+    if (scope := target.scope_in(buffer.type)) is None or scope == target.array_scope:
+        return None
     if scope not in target.scopes:
         raise Error(
-            f"{target.chip} has no scope {scope!r}; {suggestion(str(scope), target.scopes)}",
+            f"{target.chip} has no scope {scope!r}; {suggestion(scope, target.scopes)}",
             place_of(op),
         )
     if (parent := op.parent_op()) is not None and is_pipelined(parent):
@@ -132,7 +129,7 @@ def _is_on_chip(op: Operation) -> bool:
             f"{describe_value(buffer)} is not a ring yet, so its size is open; run pipe-ring first",
             place_of(op),
         )
-    return True
+    return scope, target
 
 
 def _plan_scope(

@@ -63,6 +63,10 @@ class Event:
         """Whether one run of its body follows another, in the same memory."""
         return self.repeats and self.op.name not in ("tile.grid", "pipe.partitions")
 
+    def path_of(self, inner: Event) -> int | None:
+        spans = enumerate(self.paths)
+        return next((i for i, p in spans if p and p[0].start <= inner.start <= p[-1].end), None)
+
     def holds(self, other: Event) -> bool:
         return self.start <= other.start and other.end <= self.end
 

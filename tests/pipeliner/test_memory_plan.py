@@ -293,3 +293,9 @@ def test_a_function_may_return_its_buffer_again_once_the_last_is_dead():
 def test_what_has_no_plan_is_refused(body, functions, words):
     with pytest.raises(tp.Error, match=rf"plan.mlir:\d+: .*{words}"):
         plan_memory(module_of(body, functions=functions))
+
+
+def test_a_buffer_inside_a_partition_meets_all_those_of_the_other():
+    first, second, third = (loop(allocate(name) + fill(name)) for name in "abc")
+    offsets = offsets_in(module_of(f"pipe.partitions {{ {first}{second} }} fed_by {{ {third} }}"))
+    assert offsets["a"] == offsets["b"] != offsets["c"]
