@@ -22,16 +22,14 @@ from tilepipe.lowering.rewriting import apply_pattern
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.targets.cpu.buffers import assign_buffers, buffer_across_stages
 from tilepipe.targets.cpu.coalescing import coalesce, reads_of
-from tilepipe.targets.cpu.copies import queue_early_copies
+from tilepipe.targets.cpu.copies import LINE_BYTES, EnginePlan, queue_early_copies
 from tilepipe.targets.cpu.llvm import plain
 from tilepipe.targets.cpu.processors import Processor, processor_of
 from tilepipe.targets.cpu.products import patch_shape
 from tilepipe.targets.cpu.writer import KernelWriter
-from tilepipe.targets.gluon.predicates import PredicateCopies
-from tilepipe.targets.gpu.summary import note, summarize
+from tilepipe.targets.summary import note, summarize
 from tilepipe.targets.program import Program
 
-_LINE_BYTES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +51,7 @@ def lower(module: ModuleOp, default_depth: int) -> CpuProgram:
     apply_pattern(ScheduleLoop(default_depth), module)
     place_memory(module)
     buffer_across_stages(module)
-    queue_early_copies(module)
+    piece_bytes = queue_early_copies(module)
     ring_loops(module)
     for dot in ops_of(module, tile.DotOp):
         rows, columns = tile.shape_of(dot.result)
@@ -62,16 +60,16 @@ def lower(module: ModuleOp, default_depth: int) -> CpuProgram:
     schedule = summarize(module)
 
     expand_loops(module, merge_epilogue=True)
-    apply_pattern(PredicateCopies(), module)
     dce(module)
     (function,), (grid,) = ops_of(module, func.FuncOp), ops_of(module, tile.GridOp)
     assign_buffers(grid)
     coalesce(grid)
     plan = _plan_memory(module)
-    offsets, scratch_bytes = _in_one_scratch(plan)
+    engine = EnginePlan.of(module, piece_bytes)
+    offsets, scratch_bytes = _in_one_scratch(plan, engine.table_bytes)
 
     name = function.sym_name.data
-    symbol, writer = f"tilepipe_{plain(name)}", KernelWriter(function, processor, offsets)
+    symbol, writer = f"tilepipe_{plain(name)}", KernelWriter(function, processor, offsets, engine)
     return CpuProgram(
         backend="cpu",
         module=module,
@@ -99,12 +97,12 @@ def _plan_memory(module: ModuleOp) -> MemoryPlan:
     return plan
 
 
-def _in_one_scratch(plan: MemoryPlan) -> tuple[dict[SSAValue, int], int]:
+def _in_one_scratch(plan: MemoryPlan, start: int) -> tuple[dict[SSAValue, int], int]:
     """Each buffer's offset, with one scope after the other; and the size of them all."""
-    offsets, size = {}, 0
+    offsets, size = {}, start
     for scope in plan.scopes:
         for buffer in scope.buffers:
             assert buffer.offset is not None
             offsets[buffer.value] = size + buffer.offset
-        size += scope.peak + -scope.peak % _LINE_BYTES
+        size += scope.peak + -scope.peak % LINE_BYTES
     return offsets, size

@@ -152,7 +152,8 @@ class Value:
         if by == 0:
             return self
         steps = self.code.wide(by)
-        return self.code.emit(f"getelementptr {element}, {self}, {steps}", POINTER, steps.lanes)
+        lanes = max(self.lanes, steps.lanes)
+        return self.code.emit(f"getelementptr {element}, {self}, {steps}", POINTER, lanes)
 
     def load(self, element: str, lanes: int = 1) -> Value:
         return self.code.emit(f"load {type_text(element, lanes)}, {self}, align 1", element, lanes)
@@ -280,10 +281,10 @@ class Function:
 
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
         """Gives the counter once, while the loop's body is written."""
-        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
-            if len(known := range(start, stop, step)) <= 1:
-                yield from known
-                return
+        is_known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
+        if is_known and stop - start <= step:  # type: ignore[operator]
+            yield from [start] if start < stop else []  # type: ignore[operator]
+            return
         counter = Variable(self.wide(start))
         with self.repeat() as loop:
             loop.only_while((current := counter.get()) < stop)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tilepipe.targets.cpu.casts import IN_MEMORY
-from tilepipe.targets.cpu.copies import Transfer
 from tilepipe.targets.cpu.functions import multiply_add
 from tilepipe.targets.cpu.llvm import Index, Variable
 from tilepipe.targets.cpu.nests import Source, pieces
@@ -15,6 +14,8 @@ from tilepipe.targets.cpu.views import Run, View
 
 _MOST_ROWS = 12
 """More than enough sums to hide the latency of each."""
+_MULTIPLIES_PER_PIECE = 128
+"""A piece is moved after at least so many vector multiplies: about as fast as memory can follow."""
 
 
 def patch_shape(columns: int, processor: Processor) -> tuple[int, int]:
@@ -42,30 +43,25 @@ class Product:
     sizes: tuple[int, int, int]
     """The rows, the columns, and the length of each sum."""
     processor: Processor
+    advance: Callable[[], None]
+    """Moves a piece of the copies in flight."""
 
-    def write(self, transfers: Sequence[Transfer]) -> None:
-        """A share of each transfer is done before each patch of the commonest shape.
-
-        Rows are the inner loop, so one panel of the right factor stays in the nearest cache.
-        """
+    def write(self) -> None:
+        """Rows are the inner loop, so one panel of the right factor stays in the nearest cache."""
         code, (rows, columns, _) = self.target.start.code, self.sizes
-        panels = list(pieces(columns, patch_shape(columns, self.processor)[1]))
-        for first_column, last_column, width in panels:
-            bands = list(_even_pieces(rows, patch_shape(width, self.processor)[0]))
-            main = max(bands, key=lambda band: band[1] - band[0])
-            turns = (last_column - first_column) // width * ((main[1] - main[0]) // main[2])
-            turn = Variable(code.wide(0))
-            for transfer in transfers:
-                transfer.divide(turns)
-            for column in code.range(first_column, last_column, width):
-                for band in bands:
+        for *span, width in pieces(columns, patch_shape(columns, self.processor)[1]):
+            for column in code.range(span[0], span[1], width):
+                for band in _even_pieces(rows, patch_shape(width, self.processor)[0]):
                     for row in code.range(*band):
-                        if band == main and transfers:
-                            for transfer in transfers:
-                                transfer.advance(turn.get())
-                            turn.set(turn.get() + 1)
                         self._patch(row, band[2], column, width)
-            transfers = ()
+
+    def _terms(self, sums: int) -> Iterator[Index]:
+        code, length = self.target.start.code, self.sizes[2]
+        stretch = 1 << (_MULTIPLIES_PER_PIECE // sums - 1).bit_length()
+        for first in code.range(0, length, stretch):
+            self.advance()
+            for k in code.range(0, stretch if length % stretch == 0 else (length - code.wide(first)).at_most(stretch)):
+                yield first + k
 
     def _patch(self, row: Index, height: int, column: Index, width: int) -> None:
         code, lanes = self.target.start.code, self.processor.lanes
@@ -76,7 +72,7 @@ class Product:
             [Variable(code.constant(0, element, lanes)) for _, lanes in vectors]
             for _ in range(height)
         ]
-        for k in code.range(0, self.sizes[2]):
+        for k in self._terms(height * len(vectors)):
             lefts, rights = lhs.part((0, k), 2), rhs.part((k, 0), 2)
             right = [rights.load(Run((0, start), 1, lanes)) for start, lanes in vectors]
             for n, totals in enumerate(sums):

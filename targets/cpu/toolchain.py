@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tilepipe.errors import Error
-from tilepipe.targets.gpu import cache as disk
+from tilepipe.targets import cache as disk
 
 if TYPE_CHECKING:
     from tilepipe.targets.cpu.processors import Processor

@@ -15,7 +15,7 @@ from tilepipe.errors import Error
 from tilepipe.lowering.tiles import splat_of
 from tilepipe.targets.cpu import casts, frames
 from tilepipe.targets.cpu.arithmetic import compute
-from tilepipe.targets.cpu.copies import Transfer
+from tilepipe.targets.cpu.copies import CopyEngine, EnginePlan, grains_of
 from tilepipe.targets.cpu.elements import Elements
 from tilepipe.targets.cpu.fusion import grain_of, last_long_axis, producer, window_grain
 from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Function, Value, Variable, plain
@@ -23,7 +23,7 @@ from tilepipe.targets.cpu.nests import Nests
 from tilepipe.targets.cpu.processors import Processor
 from tilepipe.targets.cpu.products import Product
 from tilepipe.targets.cpu.views import Run, View, Window
-from tilepipe.targets.gpu.summary import where
+from tilepipe.targets.summary import where
 
 _BAND = 4
 """Blocks with products are run in bands this high, so that neighbours find their factors cached."""
@@ -31,16 +31,20 @@ _BAND = 4
 
 class KernelWriter:
     def __init__(
-        self, function: func.FuncOp, processor: Processor, offsets: Mapping[SSAValue, int]
+        self,
+        function: func.FuncOp,
+        processor: Processor,
+        offsets: Mapping[SSAValue, int],
+        engine: EnginePlan,
     ) -> None:
+        """The engine's table is at the start of the scratch memory."""
         self._function, self._processor, self._offsets = function, processor, offsets
         self._code = code = Function()
         self._elements = Elements(code, processor)
         self._scalars = self._elements.scalars
         self._nests = Nests(code, processor.lanes)
         self.assertions: list[cf.AssertOp] = []
-        self._pending: list[tuple[Transfer, int]] = []
-        """The copies that are issued and not done, each with the count of commits since."""
+        self._engine = CopyEngine(engine, self._parameter("scratch"), processor)
 
     def write(self, name: str) -> str:
         frames.unpack(self._function, self._parameter("frame"), self._elements)
@@ -66,12 +70,6 @@ class KernelWriter:
             elif not isinstance(op, func.ReturnOp | memref.DeallocOp):
                 self._op(op)
 
-    def _region(self, block: Block, results: Sequence[Variable] = ()) -> None:
-        outer, self._pending = self._pending, []
-        self._block(block, results)
-        self._finish_copies()
-        self._pending = outer
-
     def _op(self, op: Operation) -> None:
         elements = self._elements
         match op:
@@ -84,9 +82,9 @@ class KernelWriter:
             case pipe.AsyncOp():
                 self._block(op.body.block)
             case pipe.CommitOp():
-                self._pending = [(transfer, age + 1) for transfer, age in self._pending]
+                self._engine.commit()
             case pipe.WaitOp():
-                self._finish_copies(op.count.value.data + 1)
+                self._engine.wait(op.count.value.data)
             case tile.CopyOp():
                 self._copy(op)
             case tile.WriteOp():
@@ -153,18 +151,16 @@ class KernelWriter:
         for number in self._code.range(first, count.at_most(last)):
             point = (_in_bands if is_banded else _by_rows)(self._code.wide(number), extents)
             self._scalars.update(zip(op.body.block.args, (n.to("trunc", INT) for n in point)))
-            self._region(op.body.block)
+            self._block(op.body.block)
         self._code.leave(count)
 
     def _control(self, op: scf.ForOp | scf.IfOp) -> None:
         code, scalars = self._code, self._scalars
-        if any(isinstance(inner, pipe.WaitOp | pipe.CommitOp) for inner in op.walk()):
-            self._finish_copies()
         if isinstance(op, scf.IfOp):
             results = [Variable(casts.constant(code, 0, tile.dtype_of(r))) for r in op.results]
             for holds in code.either(scalars[op.cond]):
                 for block in (op.true_region if holds else op.false_region).blocks:
-                    self._region(block, results)
+                    self._block(block, results)
         else:
             results = [Variable(scalars[value]) for value in op.iter_args]
             start, stop, step = map(self._elements.index, (op.lb, op.ub, op.step))
@@ -172,24 +168,21 @@ class KernelWriter:
             for position in code.range(start, stop.unless(step < 1, start), step):
                 scalars[counter] = code.wide(position).to("trunc", INT)
                 scalars.update(zip(carried, (variable.get() for variable in results)))
-                self._region(op.body.block, results)
+                self._block(op.body.block, results)
         scalars.update(zip(op.results, (variable.get() for variable in results)))
 
     def _copy(self, op: tile.CopyOp) -> None:
         self._code.comment(f"load from {tile.name_of(op.array)}, from {where(op)}")
-        condition = self._scalars[op.condition] if op.condition else None
-        target = self._elements.buffers[op.buffer]
-        transfer = Transfer(op, self._elements.window(op), target, condition, self._nests)
-        if isinstance(op.parent_op(), pipe.AsyncOp) and transfer.is_divisible:
-            self._pending.append((transfer, 0))
-        else:
-            transfer.finish()
-
-    def _finish_copies(self, least_age: int = 0) -> None:
-        for transfer, age in self._pending:
-            if age >= least_age:
-                transfer.finish()
-        self._pending = [(transfer, age) for transfer, age in self._pending if age < least_age]
+        window, target = self._elements.window(op), self._elements.buffers[op.buffer]
+        window = window if op.transposed is None else window.transposed()
+        is_queued = self._engine.takes(op)
+        is_plain = window.is_inside() & self._engine.has_room(op) if is_queued else window.is_inside()
+        for holds in self._code.either(is_plain):
+            if holds and is_queued:
+                self._engine.issue(op, window.view, target)
+            else:
+                source = window.view if holds else window
+                self._nests.move(window.shape, source.load, target.store, grains_of(op))
 
     def _write(self, value: SSAValue, target: View) -> None:
         elements, shape = self._elements, tile.shape_of(value)
@@ -198,8 +191,8 @@ class KernelWriter:
                 addend = None if splat_of(op.addend) == 0 else partial(elements.vector, op.addend)
                 sizes = (shape[0], shape[1], tile.shape_of(op.lhs)[1])
                 factors = elements.view(op.lhs), elements.view(op.rhs)
-                transfers, self._pending = [transfer for transfer, _ in self._pending], []
-                Product(*factors, addend, target, sizes, self._processor).write(transfers)
+                advance = self._engine.advance
+                Product(*factors, addend, target, sizes, self._processor, advance).write()
             case tile.ReduceOp():
                 source, whole = partial(elements.vector, op.source), tile.shape_of(op.source)
                 self._nests.reduce(op.kind.data, whole, op.along, source, target.store)
