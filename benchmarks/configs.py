@@ -1,5 +1,6 @@
 """The f16 matmuls that every benchmark uses."""
 
+import itertools
 from typing import NamedTuple
 
 
@@ -24,5 +25,5 @@ TARGETS = {80: "nvidia/nvidia-a100", 90: "nvidia/nvidia-h100"}
 
 
 def print_table(heading, rows):
-    for row in (heading, ["---"] * len(heading), *rows):
+    for row in itertools.chain([heading, ["---"] * len(heading)], rows):
         print("|", " | ".join(map(str, row)), "|", flush=True)

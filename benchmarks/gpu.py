@@ -1,4 +1,4 @@
-"""Runs the GPU tests, then times the matmul beside cuBLAS and Triton's own pipeliner.
+"""Runs the GPU tests, then times the matmul beside cuBLAS and the gallery beside Triton.
 
     python benchmarks/gpu.py            # needs torch and Triton; tilepipe need not be installed
     python benchmarks/gpu.py --fetch    # beforehand, for a GPU machine with no network
@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / "wheels"
-SECONDS = 450
+SECONDS = 570
 
 
 def fetch():

@@ -1,71 +1,158 @@
-"""Times the f16 matmul on this GPU, beside cuBLAS and Triton's own pipeliner.
+"""Times the f16 matmul beside cuBLAS, and the gallery beside its Triton peers, on this GPU.
 
 python -m benchmarks.speed
 """
 
 import importlib.util
+from functools import partial
+from types import SimpleNamespace
 
-from benchmarks.configs import CONFIGS, print_table
+import tilepipe as tp
+from benchmarks.configs import print_table
+from benchmarks.gallery_cases import CASES
 
-SIZES = (2048, 4096, 8192)
+MATMUL_GOAL, ATTENTION_GOAL = 1.0, 1.2
+SIZES = (4096, 8192)
+TILES = [
+    {"bm": 128, "bn": 256, "bk": 64, "depth": 3},
+    {"bm": 128, "bn": 256, "bk": 64, "depth": 4},
+    {"bm": 128, "bn": 128, "bk": 64, "depth": 3},
+]
+
+_LARGE_PRODUCT = {"trips": 64, "blocks": 32}
+_LONG_ROWS = {"trips": 32, "blocks": 256}
+WORKLOADS = [
+    ("flash_attention", {"trips": 0, "blocks": 128}, {}),
+    ("flash_attention", {"trips": 0, "blocks": 128}, {"dim": 128}),
+    ("linear", _LARGE_PRODUCT, {}),
+    ("two_level_matmul", _LARGE_PRODUCT, {}),
+    ("grouped_matmul", {"trips": 32, "blocks": 16}, {}),
+    ("block_sparse_matmul", _LARGE_PRODUCT, {}),
+    ("int4_matmul", {"trips": 32, "blocks": 32}, {}),
+    ("paged_attention", {"trips": 32, "blocks": 128}, {}),
+    ("scan", _LONG_ROWS, {}),
+    ("softmax", _LONG_ROWS, {}),
+    ("layer_norm", _LONG_ROWS, {}),
+]
+"""Each kernel with the size of its arguments, and changes to its constants."""
 
 
-def contenders(config, a, b, c):
+def microseconds(run):
+    import triton.testing
+
+    # A graph leaves out the time that Python takes to launch.
+    return 1e3 * triton.testing.do_bench_cudagraph(run, rep=50, return_mode="median")
+
+
+def on_gpu(array):
     import torch
-    from triton.tools.tensor_descriptor import TensorDescriptor
 
-    from benchmarks import triton_matmul
-    from examples.matmul import matmul
+    return torch.from_numpy(array).cuda()
 
-    (bm, bn, bk), size = config.tile, len(a)
-    ours = matmul.compile(a, b, c, **config.constants)
 
-    def peer(kernel, left, right):
-        launch, options = (
-            kernel[size // bm, size // bn],
-            {"num_warps": config.warps, "num_stages": config.depth},
-        )
-        return lambda: launch(left, right, c, size, size, size, bm, bn, bk, **options)
+def has_tma():
+    import torch
 
-    runs = {
-        "tilepipe": lambda: ours(a, b, c),
-        "cuBLAS": lambda: torch.matmul(a, b, out=c),
-        "Triton": peer(triton_matmul.gemm, a, b),
+    return torch.cuda.get_device_capability() >= (9, 0)
+
+
+def timings(runs, output):
+    """The time of each run, once it has given the first one's result."""
+    import torch
+
+    start, expected, times = output.clone(), None, {}
+    for name, run in runs.items():
+        output.copy_(start)
+        run()
+        result = output.float().clone()
+        expected = result if expected is None else expected
+        margin = 4e-3 * expected.nan_to_num().abs().max().item()
+        torch.testing.assert_close(result, expected, rtol=0, atol=margin, equal_nan=True)
+        times[name] = microseconds(run)
+    return times
+
+
+def ours(case, tensors, constants):
+    """Our runs by name, and the number of warps, which the peers get too."""
+    k = case.kernel.compile(*tensors, **constants)
+    runs = {"tilepipe": partial(k, *tensors)}
+    if k.target["arch"] == "sm_90":
+        try:
+            specialised = case.kernel.compile(
+                *tensors, **constants, warp_specialize=True, strict=True
+            )
+            runs["warp-specialised"] = partial(specialised, *tensors)
+        except tp.Error as error:
+            print(f"{case.kernel.__name__} is not warp-specialised: {error.message}")
+    return runs, k._program.num_warps
+
+
+def peers(name, tensors, constants, warps):
+    from benchmarks.triton_gallery import PEERS
+
+    return {
+        f"Triton, {form}": partial(plan(SimpleNamespace(**constants), *tensors), warps)
+        for form, plan in PEERS[name].items()
+        if form != "TMA" or has_tma()
     }
-    if torch.cuda.get_device_capability() >= (9, 0):
-        descriptors = (
-            TensorDescriptor.from_tensor(a, [bm, bk]),
-            TensorDescriptor.from_tensor(b, [bk, bn]),
-        )
-        runs["Triton with TMA"] = peer(triton_matmul.gemm_desc, *descriptors)
-    return runs
+
+
+def _best(times, names):
+    return min(times[name] for name in names)
+
+
+def time_matmuls(size):
+    import torch
+
+    arrays = CASES["matmul"].arguments(1, blocks=1, bm=size, bn=size, bk=size)
+    tensors = a, b, c = list(map(on_gpu, arrays))
+    rows, best = [], 0
+    for tile in TILES:
+        try:
+            runs, warps = ours(CASES["matmul"], tensors, tile)
+        except tp.CapacityError:
+            continue
+        cublas = {"cuBLAS": partial(torch.matmul, a, b, out=c)}
+        times = timings(cublas | runs | peers("matmul", tensors, tile, warps), c)
+        ratio = times["cuBLAS"] / _best(times, runs)
+        rates = ", ".join(f"{name} {2e-6 * size**3 / time:.0f}" for name, time in times.items())
+        rows.append(["{bm}x{bn}x{bk}, depth {depth}".format(**tile), rates, f"{ratio:.2f}"])
+        best = max(best, ratio)
+    print_table([f"matmul of {size}", "TFLOP/s", "our speed over cuBLAS's"], rows)
+    print(f"At best {best:.2f}; the goal on an H100 is {MATMUL_GOAL}.\n")
+
+
+def time_kernel(name, scale, changes):
+    case = CASES[name]
+    constants = case.constants(**changes)
+    tensors = list(map(on_gpu, case.arguments(**scale, **constants)))
+    runs, warps = ours(case, tensors, constants)
+    others = peers(name, tensors, constants, warps)
+    times = timings(others | runs, tensors[case.output])
+    goal = f" (goal {ATTENTION_GOAL})" if name == "flash_attention" else ""
+    return [
+        name,
+        "x".join(map(str, tensors[case.output].shape)),
+        ", ".join(f"{name} {time:.1f}" for name, time in times.items()),
+        f"{_best(times, others) / _best(times, runs):.2f}{goal}",
+    ]
 
 
 def main():
     if not importlib.util.find_spec("torch"):
         return "nothing was timed: this needs torch, and a GPU"
     import torch
-    import triton.testing
+    import triton
 
     if not torch.cuda.is_available():
         return "nothing was timed: torch finds no GPU"
-    print(
-        f"{torch.cuda.get_device_name()}, Triton {triton.__version__}; TFLOP/s from the median time"
+    print(f"{torch.cuda.get_device_name()}, Triton {triton.__version__}; from median times\n")
+    for size in SIZES:
+        time_matmuls(size)
+    print_table(
+        ["kernel", "output", "microseconds", "our speed over the best peer's"],
+        (time_kernel(*workload) for workload in WORKLOADS),
     )
-    for config in CONFIGS:
-        rows = []
-        for size in SIZES:
-            a, b, c = torch.randn(3, size, size, device="cuda", dtype=torch.float16)
-            expected, runs = a @ b, contenders(config, a, b, c)
-            rows.append([size])
-            for run in runs.values():
-                c.zero_()
-                run()
-                torch.testing.assert_close(c, expected, rtol=1e-2, atol=0.5)
-                # A graph leaves out the time that Python takes to launch.
-                milliseconds = triton.testing.do_bench_cudagraph(run, rep=100, return_mode="median")
-                rows[-1].append(f"{2 * size**3 / milliseconds / 1e9:.0f}")
-        print_table([config, *runs], rows)
     return None
 
 

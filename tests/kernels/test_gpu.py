@@ -5,6 +5,7 @@ import runpy
 import numpy as np
 import pytest
 
+from benchmarks.gallery_cases import CASES, assert_close
 from examples.matmul import matmul
 from tests.kernels.test_language import axpy, gated, lagging, linear, nested, scan, staged
 from tests.support import integers, matrices
@@ -18,12 +19,14 @@ def torch():
     return pytest.importorskip("torch")
 
 
-@pytest.fixture(params=["best", "cp.async", "cp.async and wgmma", "triton"])
+@pytest.fixture(params=["best", "cp.async", "cp.async and wgmma", "producer warp", "triton"])
 def path(request):
     """On an H100, restricting the queues also runs the code that an A100 gets."""
     target = Device("cuda", 0).target()
-    if "wgmma" in request.param and target["arch"] != "sm_90":
-        pytest.skip("this GPU has no wgmma")
+    if request.param in ("cp.async and wgmma", "producer warp") and target["arch"] != "sm_90":
+        pytest.skip("this needs sm_90")
+    if request.param == "producer warp":
+        return {"warp_specialize": True}
     if request.param.startswith("cp.async"):
         return {"target": target | {"queues": request.param.split(" and ")}}
     return {"backend": "triton"} if request.param == "triton" else {}
@@ -106,6 +109,16 @@ def test_the_gpu_agrees_with_the_simulator(torch, path, kernel, arrays, constant
     for tensor, array in zip(tensors, simulated):
         if isinstance(array, np.ndarray):
             np.testing.assert_array_equal(tensor.cpu().numpy(), array)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_gallery_equals_numpy(torch, path, name):
+    case = CASES[name]
+    for trips in (1, 2, 9):
+        arrays = case.arguments(trips, "ragged", blocks=3)
+        tensors = on_gpu(torch, arrays)
+        case.kernel(*tensors, **path)
+        assert_close(tensors[case.output].cpu().numpy(), case.expected(arrays))
 
 
 class Foreign:

@@ -29,6 +29,8 @@ except ImportError:
     raise Error("simulating the triton back end needs Triton, which runs on Linux") from None
 
 _BUILDER = interpreter.interpreter_builder
+# Its checks for overflow report nothing, and take half of its time.
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def run(source: str, arguments: Sequence[Any], clock: Clock) -> None:
@@ -39,8 +41,12 @@ def run(source: str, arguments: Sequence[Any], clock: Clock) -> None:
             if isinstance(value, KernelInterface):
                 namespace[name] = _Interpreted(value.fn)
         with (
-            _replaced(_BUILDER, **_memory(arrays, clock), **_arithmetic()),
-            _replaced(interpreter, _patch_lang=_corrected(interpreter._patch_lang)),
+            _replaced(_BUILDER, options=_OPTIONS, **_memory(arrays, clock), **_arithmetic()),
+            _replaced(
+                interpreter,
+                _patch_lang=_corrected(interpreter._patch_lang),
+                _get_np_dtype=_storage_type,
+            ),
         ):
             namespace["launch"](*arguments)
 
@@ -102,9 +108,19 @@ class _Interpreted:
         return _tensor(np.array(value), dtype)
 
 
+_STORAGE_TYPES = {
+    name: interpreter._get_np_dtype(tl.dtype(name))
+    for name in (*tl.dtype.SINT_TYPES, *tl.dtype.UINT_TYPES, *tl.dtype.STANDARD_FP_TYPES)
+}
+
+
+def _storage_type(dtype: Any) -> Any:
+    """The interpreter's own version builds its table on each call."""
+    return _STORAGE_TYPES["uint64" if dtype.scalar.is_ptr() else dtype.scalar.name]
+
+
 def _numpy_type(dtype: Any) -> Any:
-    is_bf16 = dtype == tl.bfloat16
-    return dtypes.numpy_type("bfloat16") if is_bf16 else interpreter._get_np_dtype(dtype)
+    return dtypes.numpy_type("bfloat16") if dtype.is_bf16() else _storage_type(dtype)
 
 
 def _values(handle: Any) -> Any:
@@ -116,7 +132,7 @@ def _values(handle: Any) -> Any:
 
 def _handle(values: Any, dtype: Any) -> Any:
     data = numerics.convert(np.atleast_1d(values), _numpy_type(dtype))
-    return interpreter.TensorHandle(data.view(interpreter._get_np_dtype(dtype)), dtype)
+    return interpreter.TensorHandle(data.view(_storage_type(dtype)), dtype)
 
 
 def _tensor(values: Any, dtype: Any) -> Any:
@@ -201,7 +217,7 @@ def _memory(arrays: Sequence[GlobalArray], clock: Clock) -> dict[str, Callable[.
         fill = 0 if other is None else other.data.view(array.dtype)
         element = pointers.get_element_ty()
         values = array.read(offsets, mask.data, fill)
-        return interpreter.TensorHandle(values.view(interpreter._get_np_dtype(element)), element)
+        return interpreter.TensorHandle(values.view(_storage_type(element)), element)
 
     def store(pointers: Any, values: Any, mask: Any, *options: Any) -> None:
         array, offsets = resolve(pointers)

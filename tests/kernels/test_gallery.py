@@ -1,0 +1,102 @@
+"""Each kernel of the gallery equals NumPy in simulation, and compiles for every GPU.
+
+The slow combinations rotate with the date. TILEPIPE_TEST_ALL=1 runs them all.
+"""
+
+import datetime
+import os
+
+import ml_dtypes
+import pytest
+
+import tilepipe as tp
+from benchmarks.gallery_cases import CASES, assert_close
+from tests.support import A100, H100, MI300X, PATHS
+from tilepipe import kernels
+from tilepipe.targets.gpu import toolchain
+
+# Odd rows cannot be copied asynchronously, and the compiler says so.
+pytestmark = pytest.mark.filterwarnings("ignore::tilepipe.PerformanceWarning")
+
+GPUS = {f"sm_{n}": {"kind": "cuda", "arch": f"sm_{n}"} for n in (80, 90, 100, 120)}
+GPUS["gfx942"] = MI300X
+
+
+def in_rotation(choices):
+    """Each kernel with today's choice. Every pair comes up within a few days."""
+    today, takes_all = datetime.date.today().toordinal(), os.environ.get("TILEPIPE_TEST_ALL")
+    return [
+        (name, choice)
+        for number, name in enumerate(CASES)
+        for turn, choice in enumerate(choices)
+        if takes_all or (today + number) % len(choices) == turn
+    ]
+
+
+@pytest.fixture
+def without_binaries(monkeypatch):
+    """Simulation needs only the source, and Triton's compile is most of the time."""
+    monkeypatch.setattr(toolchain, "triton_version", lambda: None)
+
+
+def assert_right(name, path, runs, dtype=None, **changes):
+    case = CASES[name]
+    constants = case.small | changes
+    example = case.arguments(3, "ragged", dtype=dtype, **constants)
+    k = case.kernel.compile(*example, **path, **constants)
+    for trips, edges in runs:
+        arrays = case.arguments(
+            trips, edges, blocks=2 if trips % 4 == 3 else 1, dtype=dtype, **constants
+        )
+        expected = case.expected(arrays, **constants)
+        k.simulate(*arrays)
+        assert_close(arrays[case.output], expected)
+
+
+def every_trip_count(depth):
+    return [(trips, "ragged") for trips in range(2 * depth + 2)]
+
+
+def test_every_kernel_has_a_case():
+    public = {name: getattr(kernels, name) for name in kernels.__all__}
+    assert set(CASES) == {name for name, value in public.items() if isinstance(value, tp.Kernel)}
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", CASES)
+def test_it_equals_numpy_at_every_trip_count(without_binaries, name, path):
+    depth = CASES[name].constants()["depth"]
+    assert_right(name, path, [*every_trip_count(depth), (depth, "whole"), (depth + 1, "odd")])
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("name", "choice"),
+    in_rotation([(target, depth) for depth in (1, 2, 5) for target in (A100, H100, MI300X)]),
+    ids=str,
+)
+def test_other_depths_and_bfloat16(without_binaries, name, choice):
+    target, depth = choice
+    runs = every_trip_count(depth)[1:]
+    assert_right(name, {"target": target}, runs, ml_dtypes.bfloat16, depth=depth)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if "matmul" in name or name in ("linear", "flash_attention")]
+)
+def test_it_equals_numpy_with_a_producer_warp(without_binaries, name):
+    path = {"target": H100, "warp_specialize": True}
+    assert_right(name, path, every_trip_count(CASES[name].constants()["depth"])[1:])
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_another_activation(without_binaries, path):
+    assert_right("linear", path, [(2, "ragged")], activation=kernels.gelu)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("name", "arch"), in_rotation(list(GPUS)))
+def test_it_compiles_with_its_defaults(name, arch):
+    case = CASES[name]
+    k = case.kernel.compile(*case.arguments(4, "ragged"), target=GPUS[arch])
+    assert k.binary.startswith(b"\x7fELF")
