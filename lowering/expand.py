@@ -34,28 +34,35 @@ class ExpandLoop(RewritePattern):
     plans: Mapping[scf.ForOp, LoopPlan]
     """Made before any loop is expanded, while the indices of inner loops are still plain."""
     peeled_steps: Callable[[LoopPlan], int] | None = None
+    merge_prologue: bool = False
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
         if loop in self.plans:
             plan = self.plans[loop]
-            expand(plan, self.peeled_steps(plan) if self.peeled_steps else None)
+            peeled = self.peeled_steps(plan) if self.peeled_steps else None
+            expand(plan, peeled, merge_prologue=self.merge_prologue)
 
 
-def expand(plan: LoopPlan, peeled_steps: int | None = None) -> list[list[Operation]]:
+def expand(
+    plan: LoopPlan, peeled_steps: int | None = None, *, merge_prologue: bool = False
+) -> list[list[Operation]]:
     """Replace the loop, and return the ops of its three parts.
 
     With `peeled_steps` the epilogue has only that many steps. The body takes the others, with
     guards on the stages that end in them, which suits hardware where a guard is a free predicate.
+    With `merge_prologue` it takes every step, so each component is emitted once.
     """
     _check_expandable(plan)
     loop = plan.body.loop
     parts = [Block(), Block(), Block()]
-    expansion = _Expansion(plan, plan.schedule.last_stage if peeled_steps is None else peeled_steps)
+    peeled = plan.schedule.last_stage if peeled_steps is None else peeled_steps
+    expansion = _Expansion(plan, 0 if merge_prologue else peeled)
     with expansion.builder.at(parts[0]):
-        expansion.prologue()
+        if not merge_prologue:
+            expansion.prologue()
     with expansion.builder.at(parts[1]):
-        expansion.body()
+        expansion.body(-plan.schedule.last_stage if merge_prologue else 0)
     with expansion.builder.at(parts[2]):
         expansion.epilogue()
         expansion.drain()
@@ -132,7 +139,8 @@ class _Expansion:
             started = {stage: iterations[step - stage] for stage in range(step + 1)}
             self._emit_partial_step(started, self._has_body())
 
-    def body(self) -> None:
+    def body(self, first: int) -> None:
+        """The loop counts the iterations of the last stage, from `first`."""
         if not self._has_body():
             return
         builder, steps, last = self.builder, self._steps, self._last
@@ -159,13 +167,17 @@ class _Expansion:
                 if stage < last - self._peeled:
                     limit = builder.value(builder.subtract(self._trips, last - stage))
                     exists = builder.result(arith.CmpiOp(trip, limit, "slt"), "exists")
+                if first + last - stage < 0:
+                    begun = arith.CmpiOp(trip, builder.value(stage - last), "sge")
+                    started = builder.result(begun, "started")
+                    exists = builder.result(arith.AndIOp(started, exists)) if exists else started
                 iterations[stage] = Iteration(ahead, exists)
             steps.emit(iterations, self._queues.steady_step())
             builder.insert(
                 scf.YieldOp(*(steps.or_unused(steps.history[v][age], v) for v, age in kept))
             )
         count = builder.subtract(self._trips, self._peeled)
-        bounds = [builder.value(bound) for bound in (0, count, 1)]
+        bounds = [builder.value(bound) for bound in (first, count, 1)]
         loop = builder.insert(scf.ForOp(bounds[0], bounds[1], bounds[2], initial, block))
         loop.attributes = {k: v for k, v in self._loop.attributes.items() if k not in _CONSUMED}
         adopt(loop.results)

@@ -9,6 +9,7 @@ L0C their two axes are stored as NZ fractals, in L0A as ZZ and in L0B as ZN. The
 from xdsl.ir import Dialect
 
 from tilepipe.dialects.cce.compute import (
+    CASTS,
     COMPARISONS,
     REDUCTIONS,
     SIGNATURES,
@@ -19,6 +20,7 @@ from tilepipe.dialects.cce.compute import (
 from tilepipe.dialects.cce.copies import (
     FACTOR_TYPES,
     FIXPIPE_CASTS,
+    ClearOp,
     CopyOp,
     FixpipeOp,
     LoadOp,
@@ -75,6 +77,7 @@ __all__ = [
     "ALL",
     "BLOCK",
     "BLOCKS",
+    "CASTS",
     "COMPARISONS",
     "CORE",
     "CORES",
@@ -98,6 +101,7 @@ __all__ = [
     "VIRTUAL_THREADS",
     "BarrierOp",
     "Cce",
+    "ClearOp",
     "CopyOp",
     "CoreCountOp",
     "CoreIdOp",
@@ -134,6 +138,7 @@ Cce = Dialect(
         Nd2NzOp,
         FixpipeOp,
         CopyOp,
+        ClearOp,
         MmadOp,
         VectorOp,
         SetFlagOp,

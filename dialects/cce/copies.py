@@ -33,14 +33,17 @@ from xdsl.utils.exceptions import VerifyException
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.cce.hardware import CUBE, GM, L0A, L0B, L0C, L1, UB, VECTOR, Engine
-from tilepipe.dialects.cce.work import WorkOp, check_buffer, scope_of
+from tilepipe.dialects.cce.work import VIEWS, WorkOp, check_buffer, scope_of
 from tilepipe.dialects.effects import touches
 
 FACTOR_TYPES = (f16, bf16, f32, i8)
 FIXPIPE_CASTS = ((f32, f32), (f32, f16), (f32, bf16), (i32, i32))
 
 _FILL = base(FloatAttr) | base(IntegerAttr)
-_OPTIONS = "(`transposed` $transposed^)? attr-dict `:` type($array) `,` type($buffer)"
+_OPTIONS = (
+    "(`transposed` $transposed^)? (`natural` $natural^)? attr-dict"
+    " `:` type($array) `,` type($buffer)"
+)
 
 
 class TransferOp(WorkOp, tile.WindowOp):
@@ -192,3 +195,27 @@ class CopyOp(WorkOp):
         check_buffer(self, "destination", self.destination, *scopes)
         if len({(tile.shape_of(side), tile.element_of(side)) for side in self.operands}) > 1:
             raise VerifyException("cce.copy needs two buffers of one shape and element type")
+
+
+@irdl_op_definition
+class ClearOp(WorkOp):
+    """Writes zeros to all of a buffer in L1."""
+
+    name = "cce.clear"
+
+    buffer = operand_def(MemRefType)
+
+    traits = traits_def(touches(writes=("buffer",)))
+    assembly_format = "$buffer attr-dict `:` type($buffer)"
+
+    def __init__(self, buffer: SSAValue) -> None:
+        super().__init__(operands=[buffer])
+
+    @property
+    def engine(self) -> Engine:
+        return Engine(CUBE, "MTE2")
+
+    def verify_(self) -> None:
+        check_buffer(self, "buffer", self.buffer, L1)
+        if isinstance(self.buffer.owner, VIEWS):
+            raise VerifyException("cce.clear takes a whole buffer")

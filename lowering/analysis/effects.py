@@ -172,7 +172,11 @@ def touches_of(op: Operation) -> list[Touch]:
         for effect in effects:
             if effect.kind != MemoryEffectKind.ALLOC:
                 buffer = effect.value if isinstance(effect.value, SSAValue) else None
-                found.append(Touch(buffer, effect.kind != MemoryEffectKind.READ))
+                writes = effect.kind != MemoryEffectKind.READ
+                if isinstance(op, tile.WindowOp) and buffer is op.array:
+                    found.append(_window(op, writes=writes))
+                else:
+                    found.append(Touch(buffer, writes))
     return sorted(found, key=lambda touch: touch.writes) if traits else everything
 
 
