@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Sequence
-from typing import Self
+from functools import cache
+from typing import Any, Self
 
 from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    ArrayAttr,
+    DenseArrayBase,
     DenseIntOrFPElementsAttr,
     IndexType,
     IntegerAttr,
@@ -16,10 +21,22 @@ from xdsl.dialects.builtin import (
     UnitAttr,
     i64,
 )
-from xdsl.ir import Attribute, Dialect, Operation, Region, SSAValue
-from xdsl.parser import Parser
+from xdsl.ir import Attribute, Block, Data, Dialect, Operation, Region, SSAValue
+from xdsl.irdl import (
+    AttrSizedOperandSegments,
+    IRDLOperation,
+    irdl_attr_definition,
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+    var_operand_def,
+)
+from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
-from xdsl.traits import IsTerminator
+from xdsl.traits import IsTerminator, NoTerminator, RecursiveMemoryEffect
+from xdsl.utils.exceptions import VerifyException
 
 ATOMIC_KINDS = (
     *("addf", "addi", "assign", "maximumf", "maxs", "maxu", "minimumf", "mins", "minu"),
@@ -112,13 +129,17 @@ class _Global(memref.GlobalOp):
         return cls.create(properties=properties, attributes=attributes)
 
 
+def _counters(parser: Parser) -> list[Parser.Argument]:
+    return parser.parse_comma_separated_list(
+        parser.Delimiter.PAREN,
+        lambda: parser.parse_argument(expect_type=False).resolve(IndexType()),
+    )
+
+
 class _Parallel(scf.ParallelOp):
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        counters = parser.parse_comma_separated_list(
-            parser.Delimiter.PAREN,
-            lambda: parser.parse_argument(expect_type=False).resolve(IndexType()),
-        )
+        counters = _counters(parser)
         bounds = []
         for word in ("=", "to", "step"):
             parser.parse_characters(word)
@@ -169,12 +190,122 @@ class _ExecuteRegion(scf.ExecuteRegionOp):
         printer.print_op_attributes(self.attributes)
 
 
+@irdl_op_definition
+class _InParallel(IRDLOperation):
+    name = "scf.forall.in_parallel"
+
+    body = region_def("single_block")
+
+    traits = traits_def(IsTerminator(), NoTerminator(), RecursiveMemoryEffect())
+
+
+@irdl_op_definition
+class _Forall(IRDLOperation):
+    """On memrefs only: it has no shared outputs."""
+
+    name = "scf.forall"
+
+    lower = var_operand_def(IndexType)
+    upper = var_operand_def(IndexType)
+    step = var_operand_def(IndexType)
+    outputs = var_operand_def()
+    static_lower = prop_def(DenseArrayBase, prop_name="staticLowerBound")
+    static_upper = prop_def(DenseArrayBase, prop_name="staticUpperBound")
+    static_step = prop_def(DenseArrayBase, prop_name="staticStep")
+    mapping = opt_prop_def(ArrayAttr)
+    body = region_def("single_block")
+
+    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    traits = traits_def(RecursiveMemoryEffect())
+
+    def verify_(self) -> None:
+        counters = (IndexType(),) * len(self.static_upper)
+        if self.outputs or self.body.block.arg_types != counters:
+            raise VerifyException("it takes one index for each bound, and no shared outputs")
+        forall_bounds(self)
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        def entries() -> list[int | SSAValue]:
+            def entry() -> int | SSAValue:
+                number = parser.parse_optional_integer(allow_boolean=False)
+                return parser.parse_operand() if number is None else number
+
+            return parser.parse_comma_separated_list(parser.Delimiter.PAREN, entry)
+
+        counters = _counters(parser)
+        bounds: list[list[int | SSAValue]] = []
+        if parser.parse_optional_keyword("in"):
+            bounds = [[0] * len(counters), entries(), [1] * len(counters)]
+        for word in () if bounds else ("=", "to", "step"):
+            parser.parse_characters(word)
+            bounds.append(entries())
+        if parser.parse_optional_keyword("shared_outs"):
+            parser.raise_error("scf.forall is read only on memrefs; bufferize it first")
+        body = parser.parse_region(counters)
+        if not isinstance(body.block.last_op, _InParallel):
+            body.block.add_op(_InParallel.create(regions=[Region(Block())]))
+        attributes = parser.parse_optional_attr_dict()
+        properties: dict[str, Attribute | None] = {"mapping": attributes.pop("mapping", None)}
+        for key, given in zip(_FORALL_BOUNDS, bounds):
+            static = [x if isinstance(x, int) else DYNAMIC_INDEX for x in given]
+            properties[key] = DenseArrayBase.from_list(i64, static)
+        dynamic = [[x for x in given if isinstance(x, SSAValue)] for given in bounds]
+        return cls.build(
+            operands=[*dynamic, []], properties=properties, attributes=attributes, regions=[body]
+        )
+
+
+_FORALL_BOUNDS = ("staticLowerBound", "staticUpperBound", "staticStep")
+
+
+def forall_bounds(op: Any) -> list[list[int | SSAValue]]:
+    """The lower bounds, upper bounds and steps of an `scf.forall`, which may be unregistered."""
+    static = [op.properties[key].get_values() for key in _FORALL_BOUNDS]
+    if len(set(map(len, static))) > 1 or sum(s.count(DYNAMIC_INDEX) for s in static) != len(
+        op.operands
+    ):
+        raise VerifyException("each counter needs a lower bound, an upper bound and a step")
+    dynamic = iter(op.operands)
+    return [[next(dynamic) if x == DYNAMIC_INDEX else x for x in entries] for entries in static]
+
+
+def _keyword_attribute(full_name: str) -> type[Attribute]:
+    """Such as `#gpu.block<x>`."""
+
+    @irdl_attr_definition
+    class Keyword(Data[str]):
+        name = full_name
+
+        @classmethod
+        def parse_parameter(cls, parser: AttrParser) -> str:
+            with parser.in_angle_brackets():
+                return parser.parse_identifier()
+
+        def print_parameter(self, printer: Printer) -> None:
+            printer.print_string(f"<{self.data}>")
+
+    return Keyword
+
+
+@cache
+def _gpu() -> Dialect:
+    from xdsl.dialects.gpu import GPU
+
+    names = ("address_space", "block", "thread", "warp", "warpgroup", "lane")
+    added = [_keyword_attribute(f"gpu.{name}") for name in names]
+    return Dialect("gpu", list(GPU.operations), [*GPU.attributes, *added])
+
+
 def _with(dialect: Dialect, *replacements: type[Operation]) -> Callable[[], Dialect]:
     ops = {op.name: op for op in (*dialect.operations, *replacements)}
     return lambda: Dialect(dialect.name, list(ops.values()), list(dialect.attributes))
 
 
-DIALECTS = {
+DIALECTS: dict[str, Callable[[], Dialect]] = {
     "memref": _with(memref.MemRef, _Copy, _Cast, _MemorySpaceCast, _Atomic, _Global),
-    "scf": _with(scf.Scf, _Parallel, _ExecuteRegion),
+    "scf": _with(scf.Scf, _Parallel, _ExecuteRegion, _Forall, _InParallel),
+    "gpu": _gpu,
+    "linalg": lambda: pkgutil.resolve_name("tilepipe.dialects.linalg:dialect")(),
+    "affine": lambda: pkgutil.resolve_name("tilepipe.dialects.affine:dialect")(),
 }

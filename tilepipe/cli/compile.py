@@ -1,31 +1,38 @@
-"""`tilepipe compile`: write the source and binary of the kernels in a Python file."""
+"""`tilepipe compile`: write the source and binary of the kernels in a Python or MLIR file."""
 
 from __future__ import annotations
 
 import argparse
 import ast
+import re
 import runpy
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tilepipe.cli.examples import describe_example, example_arguments
 from tilepipe.cli.output import write_files
+from tilepipe.compiled import CompiledKernel
 from tilepipe.definition import Kernel
 from tilepipe.errors import Error, Place, suggestion
 from tilepipe.targets.target import Target
 
+_OPTIONS = ("num_warps", "strict", "warp_specialize")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, help="a Python file with @tp.kernel functions; it is run"
+        "file",
+        type=Path,
+        help="a Python file with @tp.kernel functions, which is run; or a .mlir file",
     )
     parser.add_argument("--target", required=True, help="such as nvidia/nvidia-h100, or JSON")
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="without it, only report")
-    parser.add_argument("--backend", help="gluon or triton; by default the target's best")
+    parser.add_argument("--backend", help="gluon, triton, cce or cpu; by default the target's best")
     parser.add_argument("--kernel", metavar="NAME", help="by default, every kernel in the file")
+    parser.add_argument("--strict", action="store_true", help="fail where a schedule is not kept")
     parser.add_argument("--dtype", default="float16", help="of arrays without --arg (float16)")
     parser.add_argument(
         "--arg",
@@ -45,22 +52,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-
-    target = Target(options.target)
-    kernels = _kernels_in(options.file, options.kernel)
+    if not options.file.is_file():
+        raise Error(f"{options.file} is not a file")
     examples = assignments(options.arg, "--arg")
     constants = {
         name: _literal(text) for name, text in assignments(options.constants, "-D").items()
     }
-    known = {name for kernel in kernels.values() for name in kernel._signature.parameters}
-    for name in (examples.keys() | constants.keys()) - known - {"num_warps"}:
+    constants |= {"strict": True} if options.strict else {}
+    compile_all = _compile_mlir if options.file.suffix == ".mlir" else _compile_python
+    files: dict[str, bytes] = {}
+    for name, compiled in compile_all(options, Target(options.target), examples, constants):
+        for extension, data in compiled._variant.files().items():
+            files[f"{name}.{extension}"] = data.encode() if isinstance(data, str) else data
+    if options.output is not None:
+        _write({options.output / name: data for name, data in files.items()}, options.output)
+
+
+def _check_names(given: Collection[str], known: Collection[str]) -> None:
+    for name in sorted({*given} - {*known, *_OPTIONS}):
         raise Error(f"no kernel here has a parameter {name!r}; {suggestion(name, known)}")
 
-    files: dict[str, bytes] = {}
+
+def _compile_python(
+    options: argparse.Namespace,
+    target: Target,
+    examples: Mapping[str, str],
+    constants: Mapping[str, Any],
+) -> Iterator[tuple[str, CompiledKernel]]:
+    kernels = _kernels_in(options.file, options.kernel)
+    known = {name for kernel in kernels.values() for name in kernel._signature.parameters}
+    _check_names([*examples, *constants], known)
     for name, kernel in kernels.items():
         arguments = example_arguments(kernel._source, examples, options.dtype)
         own = {
-            k: v for k, v in constants.items() if k in (*kernel._signature.parameters, "num_warps")
+            k: v for k, v in constants.items() if k in (*kernel._signature.parameters, *_OPTIONS)
         }
         for key, parameter in kernel._signature.parameters.items():
             if key not in (*arguments, *own) and parameter.default is parameter.empty:
@@ -70,10 +95,26 @@ def run(options: argparse.Namespace) -> None:
         )
         print(compiled.explain())
         print("for arguments like", ", ".join(map(describe_example, arguments, arguments.values())))
-        for extension, data in compiled._variant.files().items():
-            files[f"{name}.{extension}"] = data.encode() if isinstance(data, str) else data
-    if options.output is not None:
-        _write({options.output / name: data for name, data in files.items()}, options.output)
+        yield name, compiled
+
+
+def _compile_mlir(
+    options: argparse.Namespace,
+    target: Target,
+    examples: Mapping[str, str],
+    constants: Mapping[str, Any],
+) -> Iterator[tuple[str, CompiledKernel]]:
+    from tilepipe import importing
+
+    if examples:
+        raise Error("--arg is for Python kernels; in MLIR, the function's types say what it takes")
+    _check_names(constants, _OPTIONS)
+    compiled = importing.compile(
+        options.file, target=target, backend=options.backend, function=options.kernel, **constants
+    )
+    print(compiled.explain())
+    # A function's name may be any text, and must not lead out of the folder.
+    yield re.sub(r"\W", "_", compiled._program.entry), compiled
 
 
 def _write(files: dict[Path, bytes], folder: Path) -> None:
@@ -110,8 +151,6 @@ def _literal(text: str) -> Any:
 
 
 def _kernels_in(file: Path, wanted: str | None) -> dict[str, Kernel]:
-    if not file.is_file():
-        raise Error(f"{file} is not a file")
     sys.path.insert(0, str(file.resolve().parent))
     try:
         namespace = runpy.run_path(str(file), run_name="tilepipe_kernels")

@@ -15,14 +15,14 @@ from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.dialects.tile import element_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import Error, suggestion
-from tilepipe.sim.ir import arithmetic, buffers, control, linalg, pipes, tiles
+from tilepipe.sim.ir import arithmetic, buffers, control, linalg, pipes, tiles, upstream
 from tilepipe.sim.ir.bounds import BoundingMachine
 from tilepipe.sim.ir.machine import Machine, numpy_type
 from tilepipe.sim.ir.memory import Storage, View
 from tilepipe.sim.ir.scalars import ScalarMachine
 
 # Importing them fills the table of ops.
-_DIALECTS = (arithmetic, buffers, control, linalg, pipes, tiles)
+_DIALECTS = (arithmetic, buffers, control, linalg, pipes, tiles, upstream)
 
 
 def functions_of(module: ModuleOp) -> dict[str, func.FuncOp]:

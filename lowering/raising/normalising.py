@@ -1,0 +1,150 @@
+"""Rewrites the ops of a function that are other spellings of ones that the raiser knows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from xdsl.dialects import func, memref, scf
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineMap
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.linalg import generic
+from tilepipe.dialects.locations import op_name
+from tilepipe.dialects.upstream import forall_bounds
+from tilepipe.lowering.raising.affine import apply_map
+from tilepipe.lowering.raising.refusals import refusal
+from tilepipe.lowering.raising.values import Values
+
+MAX_INLINED_OPS = 200_000
+
+_HOISTABLE = {
+    *("arith.constant", "arith.addi", "arith.subi", "arith.muli", "arith.minsi", "arith.maxsi"),
+    *("arith.index_cast", "memref.subview", "memref.cast", "memref.dim"),
+}
+
+
+def normalise(function: func.FuncOp) -> None:
+    for op in list(function.body.walk(region_first=True)):
+        if any(len(region.blocks) > 1 for region in op.regions):
+            raise refusal(op, "it has branches between blocks", "use scf.if and scf.for")
+        builder = Values(
+            InsertPoint.before(op), op.location, InsertPoint.at_start(function.body.block)
+        )
+        match op_name(op):
+            case "scf.execute_region" | "memref.alloca_scope":
+                _inline(op)
+            case "scf.forall":
+                _forall(builder, op)
+            case "affine.for":
+                _affine_for(builder, op)
+            case "affine.load" | "affine.store":
+                _affine_access(builder, op)
+            case "memref.copy":
+                builder.insert(copy(*op.operands))
+                Rewriter.erase_op(op)
+            case "affine.apply" | "affine.min" | "affine.max":
+                value = _extreme(builder, op.name, op.properties["map"], op.operands)
+                value.name_hint = value.name_hint or op.results[0].name_hint
+                Rewriter.replace_op(op, [], [value])
+
+
+def inline_calls(function: func.FuncOp, callees: Mapping[str, func.FuncOp]) -> None:
+    """Each becomes an `scf.execute_region`, and so stays one component of its loop."""
+    pending: list[tuple[Operation, tuple[str, ...]]] = [
+        (op, (function.sym_name.data,)) for op in function.walk()
+    ]
+    count = 0
+    while pending:
+        call, callers = pending.pop()
+        if not isinstance(call, func.CallOp):
+            continue
+        name = call.callee.string_value()
+        if name not in callees or name in callers or len(callees[name].body.blocks) != 1:
+            reason = f"@{name} calls itself" if name in callers else f"@{name} has no plain body"
+            raise refusal(call, reason, "write what it does in place")
+        body = callees[name].body.clone()
+        inner = list(body.walk())
+        if (count := count + len(inner)) > MAX_INLINED_OPS:
+            raise refusal(call, f"calls add over {MAX_INLINED_OPS:,} ops", "use loops")
+        pending += [(op, (*callers, name)) for op in inner]
+        for argument, value in list(zip(body.block.args, call.operands)):
+            argument.replace_all_uses_with(value)
+            body.block.erase_arg(argument)
+        *_, end = body.block.ops
+        Rewriter.replace_op(end, scf.YieldOp(*end.operands))
+        region = scf.ExecuteRegionOp(call.result_types, body)
+        region.location = call.location
+        Rewriter.replace_op(call, region)
+
+
+def _inline(op: Operation) -> None:
+    *_, terminator = op.regions[0].block.ops
+    Rewriter.inline_block(op.regions[0].block, InsertPoint.before(op))
+    Rewriter.replace_op(op, [], terminator.operands)
+    Rewriter.erase_op(terminator)
+
+
+def _with_terminator(op: Operation, terminator: Operation) -> Region:
+    region = op.detach_region(0)
+    assert region.block.last_op is not None
+    Rewriter.replace_op(region.block.last_op, terminator)
+    return region
+
+
+def _forall(builder: FoldingBuilder, op: Operation) -> None:
+    if op.results:
+        raise refusal(op, "it works on tensors", "bufferize it first")
+    lower, upper, step = ([builder.value(x) for x in bounds] for bounds in forall_bounds(op))
+    builder.insert(scf.ParallelOp(lower, upper, step, _with_terminator(op, scf.ReduceOp())))
+    Rewriter.erase_op(op)
+
+
+def _extreme(builder: Values, name: str, affine_map: Any, operands: Sequence[SSAValue]) -> SSAValue:
+    choose = builder.maximum if name == "affine.max" else builder.minimum
+    return builder.value(functools.reduce(choose, apply_map(builder, affine_map.data, operands)))
+
+
+def _affine_for(builder: Values, op: Any) -> None:
+    start = _extreme(builder, "affine.max", op.lowerBoundMap, op.lowerBoundOperands)
+    stop = _extreme(builder, "affine.min", op.upperBoundMap, op.upperBoundOperands)
+    body = _with_terminator(op, scf.YieldOp(*op.body.block.last_op.operands))
+    loop = builder.insert(scf.ForOp(start, stop, builder.value(op.step.value.data), op.inits, body))
+    Rewriter.replace_op(op, [], loop.results)
+
+
+def _affine_access(builder: Values, op: Any) -> None:
+    given = op.indices if op.map is None else apply_map(builder, op.map.data, op.indices)
+    indices = list(map(builder.value, given))
+    access = (
+        memref.LoadOp.get(op.memref, indices)
+        if op.results
+        else memref.StoreOp.get(op.value, op.memref, indices)
+    )
+    Rewriter.replace_op(op, [], builder.insert(access).results)
+
+
+def copy(source: SSAValue, target: SSAValue) -> Operation:
+    maps = [AffineMap.identity(len(tile.shape_of(target)))] * 2
+    body = Block(arg_types=[tile.element_of(source), tile.element_of(target)])
+    return generic([source], [target], maps, body, [body.args[0]])
+
+
+def hoist(values: Sequence[SSAValue], loop: Operation) -> bool:
+    """Compute `values` before a loop, if they are the same in every iteration and cannot fail."""
+    needed, pending = set[Operation](), list(values)
+    while pending:
+        if (owner := pending.pop().owner) in needed or not loop.is_ancestor(owner):
+            continue
+        if not isinstance(owner, Operation) or owner.name not in _HOISTABLE:
+            return False
+        needed.add(owner)
+        pending += owner.operands
+    for op in [op for op in loop.walk() if op in needed]:
+        op.detach()
+        Rewriter.insert_op(op, InsertPoint.before(loop))
+    return True

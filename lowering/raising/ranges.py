@@ -1,0 +1,174 @@
+"""What can be proved about the integers of a kernel: their ranges, and how they compare."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import IntegerType, Signedness
+from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import INDEX, Index, constant_of
+from tilepipe.lowering.analysis.dataflow import evaluate
+
+Form = Mapping[SSAValue | None, int]
+"""A sum of multiples of values. The entry for None is the constant term."""
+Range = tuple[int, int]
+"""The lowest and the highest value."""
+
+_LINEAR = ("arith.addi", "arith.subi", "arith.muli")
+_MAX_TERMS, _MAX_SPLITS = 16, 4
+
+
+def range_of_type(type_: Attribute) -> Range:
+    if not isinstance(type_, IntegerType):
+        return -(2**31), 2**31 - 1
+    if type_.bitwidth == 1 or type_.signedness.data == Signedness.UNSIGNED:
+        return 0, 2**type_.bitwidth - 1
+    return -(2 ** (type_.bitwidth - 1)), 2 ** (type_.bitwidth - 1) - 1
+
+
+def combine(a: Form, b: Form, factor: int = 1) -> Form:
+    """`a + factor * b`."""
+    terms = {key: a.get(key, 0) + factor * b.get(key, 0) for key in (*a, *b)}
+    return {key: multiple for key, multiple in terms.items() if multiple}
+
+
+def _name(value: SSAValue | None) -> str:
+    return value.owner.name if value is not None and isinstance(value.owner, Operation) else ""
+
+
+def _inputs(value: SSAValue) -> Sequence[SSAValue]:
+    if isinstance(value, BlockArgument):
+        owner = value.block.parent_op()
+        if isinstance(owner, tile.GridOp):
+            return [owner.extents[value.index]]
+        if isinstance(owner, scf.ParallelOp):
+            return owner.lowerBound[value.index], owner.upperBound[value.index]
+        return (owner.lb, owner.ub) if isinstance(owner, scf.ForOp) and value.index == 0 else ()
+    assert isinstance(value.owner, Operation)
+    return value.owner.operands if _name(value).startswith(("arith.", "tile.cast")) else ()
+
+
+class Ranges:
+    def __init__(self) -> None:
+        self._known: dict[SSAValue, tuple[Form, Range]] = {}
+
+    def form(self, index: Index) -> Form:
+        return combine({}, {None: index}) if isinstance(index, int) else self._facts(index)[0]
+
+    def __call__(self, index: Index) -> Range:
+        return (index, index) if isinstance(index, int) else self._facts(index)[1]
+
+    def is_natural(self, index: Index) -> bool:
+        return self(index)[0] >= 0
+
+    def are_equal(self, a: Index, b: Index) -> bool:
+        return self.form(a) == self.form(b)
+
+    def is_multiple(self, index: Index, factor: int) -> bool:
+        def divides(key: SSAValue | None, multiple: int) -> bool:
+            loop = key.block.parent_op() if isinstance(key, BlockArgument) else None
+            if not isinstance(loop, scf.ForOp) or key is not loop.body.block.args[0]:
+                return not multiple % factor
+            rest = factor // math.gcd(factor, multiple)
+            return self.is_multiple(loop.lb, rest) and self.is_multiple(loop.step, rest)
+
+        return all(divides(*term) for term in self.form(index).items())
+
+    def highest(self, index: Index) -> int:
+        """Sharper than the range: `min(i + 64, n) - i` is at most 64."""
+        return -self._lowest(combine({}, self.form(index), -1), lambda form: self._sum(form)[0])
+
+    def reaches_one_of(self, index: Index, limits: Sequence[Form]) -> bool:
+        """Whether `index` is at least the smallest of `limits`."""
+
+        def margin(form: Form) -> int:
+            return max(self._sum(combine(form, limit, -1))[0] for limit in limits)
+
+        return self._lowest(self.form(index), margin) >= 0
+
+    def _lowest(self, form: Form, measure: Callable[[Form], int], splits: int = _MAX_SPLITS) -> int:
+        """A lower bound of `measure`, which grows with `form`, by cases on its extremes."""
+        extremes = (key for key in form if _name(key) in ("arith.minsi", "arith.maxsi"))
+        if not splits or (key := next(extremes, None)) is None:
+            return measure(form)
+        rest = combine(form, {key: 1}, -form[key])
+        cases = [
+            self._lowest(combine(rest, self.form(side), form[key]), measure, splits - 1)
+            for side in _inputs(key)
+        ]
+        is_least = (_name(key) == "arith.minsi") == (form[key] > 0)
+        return max(measure(form), min(cases) if is_least else max(cases))
+
+    def _facts(self, value: SSAValue) -> tuple[Form, Range]:
+        return evaluate(value, self._known, _inputs, self._compute)
+
+    def _sum(self, form: Form) -> Range:
+        ends = [
+            sorted(multiple * end for end in ((1, 1) if key is None else self(key)))
+            for key, multiple in form.items()
+        ]
+        return sum(low for low, _ in ends), sum(high for _, high in ends)
+
+    def _compute(self, value: SSAValue) -> tuple[Form, Range]:
+        if (constant := constant_of(value)) is not None and value.type == INDEX:
+            return self.form(constant), (constant, constant)
+        if _name(value) in _LINEAR and value.type == INDEX:
+            a, b = map(self.form, _inputs(value))
+            form = None
+            if _name(value) != "arith.muli":
+                form = combine(a, b, 1 if _name(value) == "arith.addi" else -1)
+            elif a.keys() <= {None} or b.keys() <= {None}:
+                form = combine(
+                    {}, *((b, a.get(None, 0)) if a.keys() <= {None} else (a, b.get(None, 0)))
+                )
+            if form is not None and len(form) <= _MAX_TERMS:
+                return form, self._sum(form)
+        low, high = self._range(value, [self(source) for source in _inputs(value)])
+        # Past this the ends say nothing, and a chain of products would make them huge.
+        return {value: 1}, (max(low, -(2**70)), min(high, 2**70))
+
+    def _range(self, value: SSAValue, inputs: Sequence[Range]) -> Range:
+        whole = range_of_type(value.type)
+        if isinstance(value, BlockArgument):
+            if not inputs:
+                return whole
+            low = inputs[0][0] if len(inputs) == 2 else 0
+            return low, max(low, inputs[-1][1] - 1)
+        if value.type != INDEX and _name(value) != "tile.cast":
+            return whole
+        match _name(value), inputs:
+            case "memref.dim", _:
+                return 0, whole[1]
+            case "tile.cast", [(low, high)] if not tile.is_float(_inputs(value)[0]):
+                return (low, high) if whole[0] <= low and high <= whole[1] else whole
+            case "arith.addi", [a, b]:
+                return a[0] + b[0], a[1] + b[1]
+            case "arith.subi", [a, b]:
+                return a[0] - b[1], a[1] - b[0]
+            case "arith.muli", [a, b]:
+                products = [x * y for x in a for y in b]
+                return min(products), max(products)
+            case "arith.shli", [a, b]:
+                shifted = [x << min(max(y, 0), 64) for x in a for y in b]
+                return min(shifted), max(shifted)
+            case "arith.minsi", [a, b]:
+                return min(a[0], b[0]), min(a[1], b[1])
+            case "arith.maxsi", [a, b]:
+                return max(a[0], b[0]), max(a[1], b[1])
+            case "arith.select", [_, a, b]:
+                return min(a[0], b[0]), max(a[1], b[1])
+            case "arith.floordivsi" | "arith.ceildivsi", [a, b] if b[0] > 0:
+                up = _name(value) == "arith.ceildivsi"
+                quotients = [-(-x // y) if up else x // y for x in a for y in b]
+                return min(quotients), max(quotients)
+            case "arith.shrsi", [a, _]:
+                return min(a[0], 0), max(a[1], 0)
+            case "arith.remui", [a, b] if b[0] > 0:
+                return 0, b[1] - 1 if a[0] < 0 else min(a[1], b[1] - 1)
+            case "arith.andi", [a, b] if a[0] >= 0 or b[0] >= 0:
+                return 0, min(side[1] for side in (a, b) if side[0] >= 0)
+        return whole

@@ -1,0 +1,76 @@
+"""Passes the scope of each local buffer on to the loads that fill it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import IntegerAttr, MemRefType, NoneAttr, StringAttr
+from xdsl.ir import Operation, SSAValue
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.dialects.vdev import DEVICE, DeviceAttr
+from tilepipe.errors import ScheduleError
+
+# TVM's names, the address spaces of NVVM and ROCDL, and those of the `gpu` dialect.
+_SYNONYMS = {
+    **dict.fromkeys(("shared.dyn", "3", "#gpu.address_space<workgroup>"), tile.SHARED),
+    **dict.fromkeys(("warp", "5", "#gpu.address_space<private>"), tile.LOCAL),
+    **dict.fromkeys(("0", "1", "#gpu.address_space<global>"), tile.GLOBAL),
+}
+
+
+def scope_of(buffer: SSAValue) -> str | None:
+    """The scope that an allocation asks for. "global" is where a buffer is if nobody chose."""
+    assert isinstance(buffer.type, MemRefType)
+    stated = buffer.owner.attributes.get(DEVICE) if isinstance(buffer.owner, Operation) else None
+    match space := stated or buffer.type.memory_space:
+        case NoneAttr():
+            return None
+        case DeviceAttr():
+            name = space.scope_name or tile.GLOBAL
+        case StringAttr():
+            name = tile.LOCAL if space.data.startswith("wmma.") else space.data
+        case _:
+            name = str(space.value.data if isinstance(space, IntegerAttr) else space)
+    name = _SYNONYMS.get(name, name)
+    return None if name == tile.GLOBAL else name
+
+
+def assign_scopes(
+    writes: Mapping[SSAValue, Sequence[SSAValue]], kernel: Operation, available: Collection[str]
+) -> Iterator[ScheduleError]:
+    """`writes` has the values that were put in each allocation. Yields the requests not met."""
+    for allocation, values in writes.items():
+        live = [value for value in values if kernel.is_ancestor(value.owner)]
+        if (scope := scope_of(allocation)) is None or not live:
+            continue
+        loads = [
+            value.owner
+            for value in live
+            if isinstance(value.owner, tile.LoadOp)
+            and not any(isinstance(use.operation, scf.YieldOp) for use in value.uses)
+        ]
+        for load in loads if scope in available else ():
+            load.device = load.device or DeviceAttr.constraining(scope=scope)
+        if scope not in available:
+            others = ", ".join(map(repr, available))
+            reason = (
+                f"this back end places tiles only in {others}"
+                if others
+                else ("this back end takes no scopes")
+            )
+        elif len(loads) < len(live) and scope != tile.LOCAL:
+            reason = (
+                "a scope holds only tiles that are copied whole from an argument and not carried "
+                "into the next iteration, so its contents are kept as values"
+            )
+        else:
+            continue
+        assert isinstance(allocation.owner, Operation)
+        yield ScheduleError(
+            f"{describe_value(allocation)} is not placed in {scope!r}: {reason}; "
+            "leave out its memory space",
+            place_of(allocation.owner),
+        )

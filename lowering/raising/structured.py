@@ -1,0 +1,309 @@
+"""Raises `linalg` ops and `memref.copy` to ops on whole tiles.
+
+Each value of an op's body becomes a tile with an axis for each loop that it depends on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.dialects.builtin import f32, i1
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import Index, constant_of
+from tilepipe.lowering.raising.arithmetic import Arithmetic
+from tilepipe.lowering.raising.memory import Memory
+from tilepipe.lowering.raising.refusals import refusal
+from tilepipe.lowering.raising.values import (
+    MAX_ELEMENTS,
+    NoTileFormError,
+    Values,
+    check_shape,
+    narrow_source,
+)
+from tilepipe.lowering.raising.views import Axis, View
+
+# The kind of `tile.reduce` for each op that combines, and a term that changes nothing.
+_REDUCTIONS: dict[str, tuple[str, float]] = {
+    "arith.addf": ("sum", -0.0),
+    "arith.addi": ("sum", 0),
+    "arith.maximumf": ("max", -math.inf),
+    "arith.minimumf": ("min", math.inf),
+    "arith.maxnumf": ("max", math.nan),
+    "arith.minnumf": ("min", math.nan),
+    "arith.maxsi": ("max", -(2**31)),
+    "arith.minsi": ("min", 2**31 - 1),
+}
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A nest of loops, in which `maps` index the operands and `body` computes the outputs."""
+
+    op: Operation
+    maps: Sequence[AffineMap]
+    body: Block
+    operands: Sequence[View | SSAValue]
+
+    @staticmethod
+    def of(op: Any, operands: Sequence[View | SSAValue]) -> Structure:
+        if op.results or not isinstance(operands[-1], View):
+            raise refusal(op, "it works on tensors", "bufferize it first")
+        if op.name == "linalg.broadcast":
+            rank, added = len(operands[1].sizes), op.dimensions.get_values()  # type: ignore[union-attr]
+            maps = [_without(rank, added), _without(rank, ())]
+        elif op.name == "linalg.reduce":
+            rank, removed = len(operands[0].sizes), op.dimensions.get_values()  # type: ignore[union-attr]
+            maps = [_without(rank, ()), _without(rank, removed)]
+        else:
+            maps = [attribute.data for attribute in op.get_indexing_maps()]
+        return Structure(op, maps, op.regions[0].block, operands)
+
+    @property
+    def yielded(self) -> Sequence[SSAValue]:
+        assert self.body.last_op is not None
+        return self.body.last_op.operands
+
+    @property
+    def outputs(self) -> range:
+        return range(len(self.operands) - len(self.yielded), len(self.operands))
+
+    def view(self, number: int) -> View:
+        view = self.operands[number]
+        assert isinstance(view, View)
+        return view
+
+    def each_loop(self, measure: Callable[[View], Sequence[Any]]) -> list[list[Any]]:
+        """For each loop, a measure of every axis that it runs over."""
+        found: list[list[Any]] = [[] for _ in range(self.maps[0].num_dims)]
+        for operand, index_map in zip(self.operands, self.maps):
+            for result, entry in zip(
+                index_map.results, measure(operand) if isinstance(operand, View) else ()
+            ):
+                if isinstance(result, AffineDimExpr):
+                    found[result.position].append(entry)
+        return found
+
+    @property
+    def sizes(self) -> list[Index]:
+        """Of the loops. In a valid op, every axis of a loop has the same."""
+        return [
+            min(sizes, key=lambda size: constant_of(size) is None)
+            for sizes in self.each_loop(lambda view: view.sizes)
+        ]
+
+
+def _without(rank: int, dropped: Sequence[int]) -> AffineMap:
+    return AffineMap(rank, 0, tuple(AffineDimExpr(n) for n in range(rank) if n not in dropped))
+
+
+@dataclass(frozen=True)
+class _Lanes:
+    value: SSAValue
+    loops: Sequence[int] = ()
+    """The loop of each of the tile's axes."""
+
+
+class TileForm:
+    """Raises NoTileFormError if there is none, having built nothing that has an effect."""
+
+    def __init__(
+        self, structure: Structure, values: Values, memory: Memory, arithmetic: Arithmetic
+    ) -> None:
+        self._structure, self._values = structure, values
+        self._memory, self._arithmetic = memory, arithmetic
+        self._sizes = structure.sizes
+        self._limits = [max(min(limits), 1) for limits in structure.each_loop(memory.limits)]
+        self._loops = [n for n, size in enumerate(self._sizes) if constant_of(size) != 1]
+        self._known: dict[SSAValue, _Lanes] = {}
+        if any(limit > MAX_ELEMENTS for limit in self._limits):
+            raise NoTileFormError("one of its sizes has no bound that a tile could hold")
+        own = self._operand(structure.outputs[0])[1]
+        self._order = [*own, *(loop for loop in self._loops if loop not in own)]
+
+    def build(self, outer: Callable[[SSAValue], SSAValue]) -> None:
+        structure, self._outer = self._structure, outer
+        results = []
+        combiners = {n: self._combiner(n) for n in structure.outputs if self._reduced(n)}
+        products = {n: self._product(n, op) for n, op in combiners.items()}
+        for op in list(structure.body.ops)[:-1]:
+            if op not in (*combiners.values(), *products.values()):
+                self._compute(op)
+        for number, yielded in zip(structure.outputs, structure.yielded):
+            view, loops = self._operand(number)
+            if number not in combiners:
+                value = self._arranged(self._lanes(yielded), loops)
+            elif (product := products[number]) is not None:
+                value = self._multiply(number, product)
+            else:
+                value = self._reduce(number, combiners[number])
+            element = structure.body.args[number].type
+            value = self._arithmetic.convert(structure.op, value, yielded.type, element)
+            self._memory.check_writable(view, self._shape(loops))
+            results.append((view, self._values.broadcast(value, self._shape(loops))))
+        for view, value in results:
+            self._memory.write(view, value)
+
+    def _shape(self, loops: Sequence[int]) -> list[int]:
+        return [self._limits[loop] for loop in loops]
+
+    def _operand(self, number: int) -> tuple[View, list[int]]:
+        box, loops = [], []
+        for result in self._structure.maps[number].results:
+            if isinstance(result, AffineConstantExpr):
+                box.append(Axis(result.value, 1))
+            elif isinstance(result, AffineDimExpr) and result.position not in loops:
+                box.append(Axis(0, self._sizes[result.position]))
+                loops += [result.position] * box[-1].is_spread
+            else:
+                raise NoTileFormError("it indexes an operand by more than a choice of its loops")
+        return self._structure.view(number).part(self._values, box), loops
+
+    def _reduced(self, number: int) -> list[int]:
+        own = self._operand(number)[1]
+        return [loop for loop in self._order if loop not in own]
+
+    def _lanes(self, value: SSAValue) -> _Lanes:
+        if value not in self._known:
+            if value not in (arguments := self._structure.body.args):
+                return _Lanes(self._outer(value))
+            if isinstance(given := self._structure.operands[arguments.index(value)], SSAValue):
+                return _Lanes(given)
+            view, loops = self._operand(arguments.index(value))
+            self._known[value] = _Lanes(self._memory.read(view, self._shape(loops)), loops)
+        return self._known[value]
+
+    def _arranged(self, lanes: _Lanes, loops: Sequence[int]) -> SSAValue:
+        """With an axis for each of `loops`, of size 1 where the value does not depend on it."""
+        if not lanes.loops:
+            return lanes.value
+        value, wanted = lanes.value, [loop for loop in loops if loop in lanes.loops]
+        if wanted != list(lanes.loops):
+            if wanted[::-1] != list(lanes.loops):
+                raise NoTileFormError("it permutes axes in another way than by reversing them")
+            value = self._values.transpose(value)
+        check_shape([1] * len(loops))
+        return self._values.expand(value, [n for n, loop in enumerate(loops) if loop not in wanted])
+
+    def _padded(self, lanes: _Lanes, loops: Sequence[int], number: float) -> _Lanes:
+        sizes = [(self._sizes if loop in loops else self._limits)[loop] for loop in lanes.loops]
+        return _Lanes(self._memory.pad(lanes.value, sizes, number), lanes.loops)
+
+    def _compute(self, op: Any) -> None:
+        values = self._values
+        if op.name == "linalg.index":
+            loop = op.dim.value.data
+            self._known[op.result] = (
+                _Lanes(values.positions(self._limits[loop], 0, 1), [loop])
+                if loop in self._loops
+                else _Lanes(values.value(0))
+            )
+            return
+        if not op.name.startswith(("arith.", "math.")):
+            raise NoTileFormError(f"its body has {op.name}")
+        operands = [self._lanes(operand) for operand in op.operands]
+        if op.name.endswith(("divsi", "divui", "remsi", "remui", "shli", "shrsi", "shrui")):
+            operands[1] = self._padded(operands[1], self._loops, 1)  # Junk may be undefined here.
+        kinds = {tuple(lanes.loops) for lanes in operands} - {()}
+        loops: Sequence[int] = [n for n in self._order if any(n in kind for kind in kinds)]
+        loops = kinds.pop() if len(kinds) == 1 else loops
+        result = self._arithmetic(op, [self._arranged(lanes, loops) for lanes in operands])
+        self._known[op.results[0]] = _Lanes(values.broadcast(result, self._shape(loops)), loops)
+
+    def _combiner(self, number: int) -> Operation:
+        """The op that combines what an output holds with one more term."""
+        structure = self._structure
+        held, new = structure.body.args[number], structure.yielded[number - structure.outputs[0]]
+        if (
+            isinstance(op := new.owner, Operation)
+            and op.name in _REDUCTIONS
+            and held in op.operands
+            and held.has_one_use()
+            and new.has_one_use()
+            and new.type != i1
+        ):
+            return op
+        raise NoTileFormError("it is a reduction other than a sum, a maximum or a minimum")
+
+    def _term(self, number: int, combiner: Operation) -> SSAValue:
+        return combiner.operands[combiner.operands[0] is self._structure.body.args[number]]
+
+    def _loops_of(self, value: SSAValue) -> set[int]:
+        found, seen, pending = set[int](), {value}, [value]
+        while pending:
+            if (value := pending.pop()) in (arguments := self._structure.body.args):
+                if isinstance(self._structure.operands[arguments.index(value)], View):
+                    found.update(self._operand(arguments.index(value))[1])
+            elif isinstance(op := value.owner, Operation) and op.parent is self._structure.body:
+                found.update(self._loops if op.name == "linalg.index" else ())
+                pending += [operand for operand in op.operands if operand not in seen]
+                seen.update(op.operands)
+        return found
+
+    def _product(self, number: int, combiner: Operation) -> Operation | None:
+        """The multiplication that makes an output a matrix product, if there is one."""
+        term, own, summed = (
+            self._term(number, combiner),
+            self._operand(number)[1],
+            self._reduced(number),
+        )
+        if (
+            isinstance(op := term.owner, Operation)
+            and (op.name, combiner.name)
+            in (("arith.mulf", "arith.addf"), ("arith.muli", "arith.addi"))
+            and op.parent is combiner.parent
+            and term.has_one_use()
+            and (len(own), len(summed)) == (2, 1)
+        ):
+            factors = [self._loops_of(factor) for factor in op.operands]
+            wanted = [{loop, *summed} for loop in own]
+            return op if factors in (wanted, wanted[::-1]) else None
+        return None
+
+    def _multiply(self, number: int, product: Operation) -> SSAValue:
+        values, (rows, columns), summed = (
+            self._values,
+            self._operand(number)[1],
+            self._reduced(number),
+        )
+        factors = sorted(map(self._lanes, product.operands), key=lambda x: rows not in x.loops)
+        narrow = [_Lanes(narrow_source(x.value), x.loops) for x in factors]
+        if tile.element_of(narrow[0].value) == tile.element_of(narrow[1].value):
+            factors = narrow
+        lhs, rhs = (
+            self._arranged(self._padded(factor, summed, 0), loops)
+            for factor, loops in zip(factors, ([rows, *summed], [*summed, columns]))
+        )
+        held = self._structure.body.args[number]
+        total = values.result(tile.DotOp(lhs, rhs, self._lanes(held).value))
+        return self._arithmetic.convert(product, total, tile.element_of(total), held.type)
+
+    def _reduce(self, number: int, combiner: Operation) -> SSAValue:
+        values, summed = self._values, self._reduced(number)
+        kind, neutral = _REDUCTIONS[combiner.name]
+        term = self._lanes(self._term(number, combiner))
+        loops = [*term.loops, *(loop for loop in summed if loop not in term.loops)]
+        check_shape(self._shape(loops))
+        whole = _Lanes(values.broadcast(self._arranged(term, loops), self._shape(loops)), loops)
+        value = self._padded(whole, summed, neutral).value
+
+        def reduced(kind: str, value: SSAValue) -> SSAValue:
+            for axis in reversed(range(len(loops))):
+                value = values.reduce(kind, value, axis) if loops[axis] in summed else value
+            return value
+
+        if math.isnan(neutral):  # A NaN counts only if there is nothing else.
+            is_number = values.compare("eq", value, value)
+            best = reduced(kind, values.select(is_number, value, math.inf * (kind == "min" or -1)))
+            found = values.compare("gt", reduced("max", values.cast(is_number, f32)), 0.0)
+            value = values.select(found, best, math.nan)
+        else:
+            value = reduced(kind, value)
+        rest = _Lanes(value, [loop for loop in loops if loop not in summed])
+        held = self._lanes(self._structure.body.args[number])
+        return self._arithmetic(combiner, [held.value, self._arranged(rest, held.loops)])

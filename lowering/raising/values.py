@@ -1,0 +1,252 @@
+"""Builds the scalars and tiles of a kernel, mixing the two as NumPy does.
+
+Arithmetic is done on *wide* values: f32, i1, and integers, which are index as scalars and i32 in
+tiles. Narrower types are for memory.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+from xdsl.dialects import arith
+from xdsl.dialects import math as math_dialect
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    FloatAttr,
+    IntegerType,
+    LocationAttr,
+    TensorType,
+    f32,
+    i1,
+    i32,
+)
+from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.rewriter import InsertPoint
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, OpT, constant_of
+from tilepipe.lowering.raising.ranges import Ranges
+
+Operand = SSAValue | int | float
+
+MAX_AXES = 4
+MAX_ELEMENTS = 1 << 17
+"""In one tile."""
+
+_FOLDED = {
+    "addi": FoldingBuilder.add,
+    "subi": FoldingBuilder.subtract,
+    "muli": FoldingBuilder.multiply,
+    "minsi": FoldingBuilder.minimum,
+    "maxsi": FoldingBuilder.maximum,
+}
+
+
+class NoTileFormError(Exception):
+    """An op cannot be done on whole tiles. The message completes "because ..."."""
+
+
+@cache
+def _op_types() -> dict[str, type[Operation]]:
+    ops = (*arith.Arith.operations, *math_dialect.Math.operations)
+    return {op.name.partition(".")[2]: op for op in ops}
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    if len(shape) > MAX_AXES:
+        raise NoTileFormError(f"it needs a tile of more than {MAX_AXES} axes")
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise NoTileFormError(f"it needs a tile of {'x'.join(map(str, shape))}, which is too large")
+
+
+def number_in(value: SSAValue) -> int | float | None:
+    """The constant that a scalar, or every element of a tile, is known to be."""
+    if isinstance(value.owner, tile.BroadcastOp | tile.ExpandOp | tile.TransposeOp):
+        return number_in(value.owner.source)
+    if isinstance(op := value.owner, arith.ConstantOp) and isinstance(op.value, FloatAttr):
+        return op.value.value.data
+    number = constant_of(value)
+    return abs(number) if number is not None and value.type == i1 else number
+
+
+def narrow_source(value: SSAValue) -> SSAValue:
+    """What a wide value was widened from, without loss; or else the value itself."""
+    if isinstance(op := value.owner, tile.CastOp):
+        source = tile.element_of(op.source)
+        if tile.element_of(value) == f32 and isinstance(source, AnyFloat):
+            return op.source
+        if tile.element_of(value) in (i32, INDEX) and isinstance(source, IntegerType):
+            return op.source if source != i1 else value
+    return value
+
+
+class Values(FoldingBuilder):
+    def __init__(self, point: InsertPoint, location: LocationAttr, start: InsertPoint) -> None:
+        super().__init__(point, location, start)
+        self._start = start
+        self._floats: dict[tuple[str, Attribute], SSAValue] = {}
+        self.ranges = Ranges()
+        self.built: list[Operation] = []
+
+    def insert(self, op: OpT) -> OpT:
+        self.built.append(op)
+        return super().insert(op)
+
+    def number(self, number: float, type_: Attribute) -> SSAValue:
+        if not isinstance(type_, AnyFloat):
+            constant = self.value(int(bool(number)) if type_ == i1 else int(number), type_)
+            constant.name_hint = None
+            return constant
+        if (key := (float(number).hex(), type_)) not in self._floats:
+            with self.at(self._start):
+                self._floats[key] = self.result(arith.ConstantOp(FloatAttr(float(number), type_)))
+        return self._floats[key]
+
+    def zero(self, type_: Attribute) -> SSAValue:
+        if isinstance(type_, TensorType):
+            return self.broadcast(self.number(0, type_.element_type), type_.get_shape())
+        return self.number(0, type_)
+
+    def cast(self, value: SSAValue, element: Attribute) -> SSAValue:
+        if tile.is_tile(value) and element == INDEX:
+            element = i32
+        if tile.element_of(value) == element:
+            return value
+        if tile.element_of(source := narrow_source(value)) == element:
+            return source
+        if (number := number_in(value)) is not None and _holds(element, number):
+            return self.broadcast(self.number(number, element), tile.shape_of(value))
+        return self.result(tile.CastOp(value, element))
+
+    def widen(self, value: SSAValue) -> SSAValue:
+        if tile.element_of(value) == i1:
+            return value
+        return self.cast(value, f32 if tile.is_float(value) else INDEX)
+
+    def broadcast(self, value: SSAValue, shape: Sequence[int]) -> SSAValue:
+        if tile.shape_of(value) == tuple(shape):
+            return value
+        source = self.cast(value, i32) if value.type == INDEX else value
+        return self.result(tile.BroadcastOp(source, shape))
+
+    def expand(self, value: SSAValue, axes: Sequence[int]) -> SSAValue:
+        """Give a value axes of size 1 at these positions of the result."""
+        if not tile.is_tile(value):
+            return self.broadcast(value, [1] * len(axes))
+        for axis in sorted(axes):
+            value = self.result(tile.ExpandOp(value, axis))
+        return value
+
+    def transpose(self, value: SSAValue) -> SSAValue:
+        """In the narrowest type that the tile had, which a load may be able to transpose."""
+        source = narrow_source(value)
+        return self.cast(self.result(tile.TransposeOp(source)), tile.element_of(value))
+
+    def together(self, *operands: Operand) -> list[SSAValue]:
+        """The operands as wide values of one shape. Tiles among them have one rank."""
+        values = [
+            x if isinstance(x, SSAValue) else self.number(x, f32 if type(x) is float else INDEX)
+            for x in operands
+        ]
+        shapes = [tile.shape_of(value) for value in values if tile.is_tile(value)]
+        shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        check_shape(shape)
+        return [self.broadcast(value, shape) for value in values]
+
+    def apply(self, name: str, *operands: Operand) -> SSAValue:
+        """The op of `arith` or `math` that has this name."""
+        values = self.together(*operands)
+        if name in _FOLDED and values[0].type == INDEX:
+            return self.value(_FOLDED[name](self, *values))
+        return self.result(_op_types()[name](*values))
+
+    def compare(self, predicate: str, lhs: Operand, rhs: Operand) -> SSAValue:
+        """By one of `tile.cmp`'s predicates."""
+        a, b = self.together(lhs, rhs)
+        if tile.is_tile(a):
+            return self.result(tile.CmpOp(predicate, a, b))
+        if tile.is_float(a):
+            return self.result(arith.CmpfOp(a, b, "une" if predicate == "ne" else f"o{predicate}"))
+        return self.result(arith.CmpiOp(a, b, "s" * (predicate not in ("eq", "ne")) + predicate))
+
+    def negate(self, condition: SSAValue) -> SSAValue:
+        return self.apply("xori", condition, self.number(1, i1))
+
+    def select(self, condition: SSAValue, yes: Operand, no: Operand) -> SSAValue:
+        if not tile.is_tile(condition):
+            return self.result(arith.SelectOp(condition, *self.together(yes, no)))
+        return self.result(tile.SelectOp(*self.together(condition, yes, no)))
+
+    def merge(self, condition: SSAValue, yes: SSAValue, no: SSAValue) -> SSAValue:
+        """`select`, for values that may be narrow. The result is of the type of `no`."""
+        return self.cast(
+            self.select(condition, self.widen(yes), self.widen(no)), tile.element_of(no)
+        )
+
+    def positions(self, size: int, axis: int, rank: int) -> SSAValue:
+        """0 to `size - 1` along one axis of a tile whose other axes have size 1."""
+        others = [other for other in range(rank) if other != axis]
+        return self.expand(self.result(tile.IotaOp(size)), others)
+
+    def both(self, conditions: Sequence[SSAValue]) -> SSAValue:
+        first, *rest = conditions
+        for condition in rest:
+            first = self.apply("andi", first, condition)
+        return first
+
+    def reduce(self, kind: str, value: SSAValue, axis: int) -> SSAValue:
+        return self.widen(self.result(tile.ReduceOp(kind, value, axis)))
+
+    def pick(self, value: SSAValue, axis: int, position: Operand) -> SSAValue:
+        """Remove an axis by taking the element at `position`, which may differ along the others."""
+        shape, element = tile.shape_of(value), tile.element_of(value)
+        numbers = self.cast(value, f32 if tile.is_float(value) else i32)
+        # Unlike a sum, a maximum keeps the sign of a zero.
+        kind, rest = ("max", -math.inf) if tile.is_float(value) else ("sum", 0)
+        if shape[axis] > 1:
+            chosen = self.compare("eq", self.positions(shape[axis], axis, len(shape)), position)
+            numbers = self.select(chosen, numbers, rest)
+        return self.cast(self.reduce(kind, numbers, axis), element)
+
+    def gather(self, value: SSAValue, axis: int, sources: SSAValue) -> SSAValue:
+        """Along `axis`, element i of the result is element `sources[i]`, if there is one."""
+        rank = len(tile.shape_of(value))
+        where = self.expand(sources, [other for other in range(rank + 1) if other != axis])
+        spread = self.expand(value, [axis])
+        if tile.shape_of(value)[axis] == 1:
+            spread = self.broadcast(spread, tile.shape_of(self.together(spread, where)[0]))
+        return self.pick(spread, axis + 1, where)
+
+    def divide(self, lhs: Operand, rhs: Operand, *, up: bool = False) -> SSAValue:
+        a, b = self.together(lhs, rhs)
+        if a.type == INDEX and constant_of(b):
+            return self.value(self.ceil_divide(a, b) if up else self.floor_divide(a, b))
+        return self.apply("ceildivsi" if up else "floordivsi", a, b)
+
+    def modulo(self, lhs: Operand, rhs: Operand) -> SSAValue:
+        """Python's `%`."""
+        a, b = self.together(lhs, rhs)
+        if a.type == INDEX and self.ranges.is_natural(a) and self.ranges(b)[0] > 0:
+            return self.value(self.remainder(a, b))
+        if isinstance(divisor := number_in(b), int) and divisor > 0 and not divisor & (divisor - 1):
+            return self.apply("andi", a, divisor - 1)
+        return self.apply("subi", a, self.apply("muli", self.divide(a, b), b))
+
+    def is_natural(self, value: SSAValue) -> bool:
+        number = number_in(value)
+        return number >= 0 if number is not None else self.ranges.is_natural(value)
+
+    def trips(self, start: Index, stop: Index, step: Index) -> Index:
+        count = self.divide(self.subtract(stop, start), step, up=True)
+        return count if self.ranges.is_natural(count) else self.maximum(count, 0)
+
+
+def _holds(element: Attribute, number: float) -> bool:
+    """Whether a constant converts without a question of rounding or range."""
+    if isinstance(element, AnyFloat):
+        if isinstance(number, float) and (element == f32 or not math.isfinite(number)):
+            return True
+        return abs(number) <= 256 and number == int(number)
+    return isinstance(number, int) and (element in (i32, INDEX) or 0 <= number <= 127)

@@ -1,0 +1,94 @@
+"""A memref, as a box of elements in an argument or a local buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from xdsl.dialects import memref
+from xdsl.dialects.builtin import DYNAMIC_INDEX
+from xdsl.ir import SSAValue
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.builder import FoldingBuilder, Index, constant_of
+from tilepipe.lowering.raising.refusals import refusal
+
+ALIASES = (memref.CastOp, memref.MemorySpaceCastOp, memref.AssumeAlignmentOp)
+"""Ops whose result is their operand."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    offset: Index
+    size: Index
+    step: Index = 1
+
+    @property
+    def is_spread(self) -> bool:
+        """It may have several elements, and so is an axis of the view's tile."""
+        return constant_of(self.size) != 1
+
+
+@dataclass(frozen=True)
+class View:
+    root: SSAValue
+    """The argument or allocation, in the module that is being raised."""
+    axes: Sequence[Axis]
+    """One for each axis of the root."""
+    kept: Sequence[int]
+    """Those of them that are the view's own."""
+
+    @staticmethod
+    def whole(root: SSAValue, sizes: Sequence[Index]) -> View:
+        return View(root, [Axis(0, size) for size in sizes], range(len(sizes)))
+
+    @property
+    def sizes(self) -> list[Index]:
+        return [self.axes[axis].size for axis in self.kept]
+
+    @property
+    def spread(self) -> list[int]:
+        return [number for number, axis in enumerate(self.axes) if axis.is_spread]
+
+    def part(self, builder: FoldingBuilder, box: Sequence[Axis]) -> View:
+        axes = list(self.axes)
+        for number, inner in zip(self.kept, box, strict=True):
+            outer = axes[number]
+            offset = builder.add(outer.offset, builder.multiply(inner.offset, outer.step))
+            step = builder.multiply(outer.step, inner.step) if inner.is_spread else 1
+            axes[number] = Axis(offset, inner.size, step)
+        return replace(self, axes=axes)
+
+    def element(self, builder: FoldingBuilder, indices: Sequence[Index]) -> View:
+        return self.part(builder, [Axis(index, 1) for index in indices])
+
+
+def filled_in(static: Sequence[int], dynamic: Sequence[Any]) -> list[Any]:
+    given = iter(dynamic)
+    return [next(given) if entry == DYNAMIC_INDEX else entry for entry in static]
+
+
+def box_of(op: memref.SubviewOp) -> list[Axis]:
+    lists = (
+        filled_in(op.static_offsets.get_values(), op.offsets),
+        filled_in(op.static_sizes.get_values(), op.sizes),
+        filled_in(op.static_strides.get_values(), op.strides),
+    )
+    if {len(entries) for entries in lists} != {len(tile.shape_of(op.source))}:
+        raise refusal(op, "it does not match its source", "give each axis an offset, size and step")
+    return [Axis(*entries) for entries in zip(*lists)]
+
+
+def surviving_axes(op: memref.SubviewOp) -> list[int]:
+    """Of its source's axes. Which of several axes of size 1 is dropped makes no difference."""
+    wanted, kept = list(tile.shape_of(op.result)), []
+    for number, size in enumerate(op.static_sizes.get_values()):
+        if wanted and wanted[0] == size:
+            kept.append(number)
+            wanted.pop(0)
+        elif size != 1:
+            wanted.append(size)
+    if wanted:
+        raise refusal(op, "its sizes are not those of its result's type", "make them agree")
+    return kept

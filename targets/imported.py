@@ -1,0 +1,46 @@
+"""What a function from another compiler is raised for, and what its program then loses."""
+
+from __future__ import annotations
+
+from xdsl.dialects import func
+
+from tilepipe.dialects import vdev
+from tilepipe.dialects.queries import chip_of
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.raising import Raised, raise_function
+from tilepipe.targets.backends import backend_for, set_target
+from tilepipe.targets.program import Program
+from tilepipe.targets.target import Target, config_for
+from tilepipe.targets.tl.writer import HANDED_OVER
+
+
+def own_target(function: func.FuncOp) -> Target | None:
+    """The one in the `vdev.target` of the function, or of its module."""
+    if (own := vdev.target_of(function)) is None:
+        return None
+    if not own.options.data:
+        return Target(own.kind.data)
+    queues = {"queues": own.option("queues")} if own.option("queues") is not None else {}
+    return Target(config_for(own.kind.data, own.option("arch")) | queues)
+
+
+def raise_for(function: func.FuncOp, target: Target, backend: str | None) -> Raised:
+    set_target(function, target)
+    chip = chip_of(function)
+    scopes = [scope for scope in chip.scopes if scope != chip.array_scope]
+    if backend_for(function, backend)[0] == "triton":
+        scopes = list(filter(chip.holds_registers, scopes))
+    return raise_function(function, scopes)
+
+
+def losses_in(raised: Raised, program: Program) -> list[ScheduleError]:
+    # These two make the transfers of tiles asynchronous without saying so in the IR.
+    overlaps_all = program.backend == "cce" or any(
+        HANDED_OVER in op.attributes for op in program.module.walk()
+    )
+    unmet = [
+        request.loss
+        for request in raised.asynchronous
+        if not (request.is_met_in(program.module) or (overlaps_all and request.is_tile_transfer))
+    ]
+    return [*raised.losses, *unmet]

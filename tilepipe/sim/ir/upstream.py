@@ -1,0 +1,61 @@
+"""The meaning of the upstream ops that other compilers add to loops on their way to a kernel."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from tilepipe.dialects.upstream import forall_bounds
+from tilepipe.sim.ir.buffers import scalar
+from tilepipe.sim.ir.control import apply_map
+from tilepipe.sim.ir.machine import Machine, means
+from tilepipe.sim.ir.memory import UndefinedError, View
+
+
+@means("scf.forall")
+def _forall(machine: Machine, op: Any, *operands: int) -> None:
+    starts, stops, steps = (
+        [x if isinstance(x, int) else machine.values[x] for x in bounds]
+        for bounds in forall_bounds(op)
+    )
+    if min(steps, default=1) < 1:
+        raise UndefinedError(f"the steps are {steps}; they must be positive")
+    for point in itertools.product(*map(range, starts, stops, steps)):
+        machine.run(op.body, point)
+
+
+@means("affine.max")
+def _affine_max(machine: Machine, op: Any, *operands: int) -> int:
+    return max(apply_map(op.map.data, operands))
+
+
+def _read(machine: Machine, view: View) -> Any:
+    return machine.memory.read(view, view.cells())
+
+
+@means("linalg.broadcast")
+def _broadcast(machine: Machine, op: Any, source: View, target: View) -> None:
+    spread = np.expand_dims(_read(machine, source), tuple(op.dimensions.get_values()))
+    machine.memory.write(target, target.cells(), np.broadcast_to(spread, target.shape))
+
+
+@means("linalg.select")
+def _select(machine: Machine, op: Any, *views: View) -> None:
+    chosen = np.where(*(_read(machine, view) for view in views[:3]))
+    machine.memory.write(views[3], views[3].cells(), chosen)
+
+
+@means("linalg.reduce")
+def _reduce(machine: Machine, op: Any, source: View, target: View) -> None:
+    terms, totals, axes = (
+        _read(machine, source),
+        np.array(_read(machine, target)),
+        op.dimensions.get_values(),
+    )
+    for point in np.ndindex(*source.shape):
+        kept = tuple(index for axis, index in enumerate(point) if axis not in axes)
+        (totals[kept],) = machine.run(op.region, [scalar(terms[point]), scalar(totals[kept])])
+    machine.memory.op = op
+    machine.memory.write(target, target.cells(), totals)
