@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,8 +16,9 @@ from tilepipe.dialects import tile
 from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.linalg import generic
 from tilepipe.dialects.locations import op_name
-from tilepipe.dialects.upstream import forall_bounds
+from tilepipe.dialects.upstream import ATOMIC_KINDS, forall_bounds
 from tilepipe.lowering.raising.affine import apply_map
+from tilepipe.lowering.raising.buffers import root_of
 from tilepipe.lowering.raising.refusals import refusal
 from tilepipe.lowering.raising.values import Values
 
@@ -44,6 +46,8 @@ def normalise(function: func.FuncOp) -> None:
                 _affine_for(builder, op)
             case "affine.load" | "affine.store":
                 _affine_access(builder, op)
+            case "memref.atomic_rmw" if not _is_contended(op):
+                _plain_update(builder, op)
             case "memref.copy":
                 builder.insert(copy(*op.operands))
                 Rewriter.erase_op(op)
@@ -126,6 +130,26 @@ def _affine_access(builder: Values, op: Any) -> None:
         else memref.StoreOp.get(op.value, op.memref, indices)
     )
     Rewriter.replace_op(op, [], builder.insert(access).results)
+
+
+def _is_contended(op: Any) -> bool:
+    """Whether iterations of a parallel loop may run an atomic on one buffer at once."""
+    owner, parent = root_of(op.memref).owner, op.parent_op()
+    while not parent.is_ancestor(owner):
+        if op_name(parent) in ("scf.parallel", "scf.forall"):
+            return True
+        parent = parent.parent_op()
+    return False
+
+
+def _plain_update(builder: Values, op: Any) -> None:
+    if not 0 <= op.kind.value.data < len(ATOMIC_KINDS):
+        raise refusal(op, "there is no atomic of this kind", "use a load and a store")
+    kind = re.sub("(max|min)(s|u)$", r"\1\2i", ATOMIC_KINDS[op.kind.value.data])
+    old = builder.result(memref.LoadOp.get(op.memref, op.indices))
+    new = op.value if kind == "assign" else builder.apply(kind, old, op.value)
+    builder.insert(memref.StoreOp.get(new, op.memref, op.indices))
+    Rewriter.replace_op(op, [], [old])
 
 
 def copy(source: SSAValue, target: SSAValue) -> Operation:

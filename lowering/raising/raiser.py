@@ -196,8 +196,8 @@ class Raiser:
         if not (is_sum and is_array and op.result.type in (f32, i32)) or op.result.first_use:
             raise refusal(
                 op,
-                "a kernel's only atomic adds an f32 or i32 to an argument, and has no result",
-                "use a load and a store",
+                "across blocks, a kernel can only add an f32 or i32 to an argument, with no result",
+                "use scf.for in place of the parallel loop",
             )
         self.memory.add_atomically(element, term)
         return [term]

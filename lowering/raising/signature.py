@@ -117,7 +117,7 @@ def bind_arguments(
             continue
         sizes: list[Index] = []
         for axis, size in enumerate(source.type.get_shape()):
-            actual = values.result(memref.DimOp.from_source_and_index(own, values.value(axis)))
+            actual = values.result(memref.DimOp(own, values.value(axis)))
             sizes.append(actual if size == DYNAMIC_INDEX else size)
             if size != DYNAMIC_INDEX:
                 message = f"axis {axis} of `{tile.name_of(own)}` must have size {size}"
