@@ -67,6 +67,8 @@ def compile_(kernel, **options):
         ("for k in enumerate(range(n)):\n    pass", "enumerate(range(n))", "not known when"),
         ("for k in tuple(range(9999)):\n    pass", "tuple(range(9999))", "unrolled up to"),
         ("y = [k for k in (1, 2) if k < n]", "k < n", "length cannot depend"),
+        ("y = [n, 3].count(3)", "[n, 3].count", "holds run-time values"),
+        ("y = [1, 3].pop()", "[1, 3].pop", "index or slice"),
         ("y = (1, 2)[n]", "(1, 2)[n]", "constant index"),
         ("y = (z := 1)", "z := 1", "NamedExpr"),
         ("if x > 0:\n    pass", "x > 0", "tp.where"),

@@ -100,7 +100,7 @@ class Uses:
         elif isinstance(node.func, ast.Name) and self._calls_left and everything:
             self._calls_left -= 1
             with contextlib.suppress(KeyError, Error):
-                function = source.outer_value(name)
+                function = source.reader_of(name)()
                 if isinstance(function, FunctionType) and function.__module__ != language.__name__:
                     helper = FunctionSource.of(function)
                     own = (parameter.arg for parameter in positional(helper.definition))

@@ -114,7 +114,7 @@ class CallEvaluator(ExpressionEvaluator):
         if isinstance(function, type):
             if issubclass(function, np.generic) and len(args) == 1 and not kwargs:
                 return tiles.astype(self.emit, args[0], function)
-            if issubclass(function, tuple) and hasattr(function, "_fields"):
+            if function is functools.partial or hasattr(function, "_fields"):
                 return in_python(function, *args, **kwargs)
         elif callable(function) and isinstance(method := type(function).__call__, FunctionType):
             return self._call_function(method, [function, *args], kwargs, for_effect=for_effect)

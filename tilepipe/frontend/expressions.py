@@ -7,7 +7,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 from xdsl.ir import SSAValue
@@ -18,9 +18,10 @@ from tilepipe.errors import Error, suggestion
 from tilepipe.frontend import arithmetic, arrays, library, tiles
 from tilepipe.frontend.branches import Branch
 from tilepipe.frontend.emitter import PREDICATES
+from tilepipe.frontend.observations import is_plain
 from tilepipe.frontend.scopes import LimitError, Scope, Trace
 from tilepipe.frontend.source import as_definition, assigned_names
-from tilepipe.frontend.values import RunTime, describe, is_array, is_in_ir, is_run_time, is_tile
+from tilepipe.frontend.values import describe, is_array, is_in_ir, is_run_time, is_tile
 
 _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.Add: ("+", operator.add),
@@ -50,6 +51,8 @@ _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.USub: ("-", operator.neg),
     ast.Invert: ("~", operator.invert),
 }
+
+_PURE_MODULES = ("builtins", "_operator", "math")
 
 Condition = bool | SSAValue
 
@@ -202,19 +205,30 @@ class ExpressionEvaluator(ABC):
     def _attribute(self, value: Any, name: str) -> Any:
         if is_in_ir(value):
             return library.attribute(self.emit, value, name)
-        if isinstance(value, RunTime):
-            raise Error(f"`.{name}` is not supported on {describe(value)} in a kernel")
-        if (
-            isinstance(value, ModuleType)
-            and value.__name__ == "tilepipe"
-            and not hasattr(value, name)
-        ):
+        if is_run_time(value):
+            # Python's own methods would take a run-time value for an object like any other.
+            is_field = name in getattr(value, "_fields", ())
+            if not is_field and not isinstance(getattr(value, name, None), MethodType):
+                raise Error(
+                    f"`.{name}` is not supported on {describe(value)} that holds run-time values; "
+                    "index it, or unpack it"
+                )
+        elif isinstance(value, list | dict | set) and name in ("pop", "popitem", "setdefault"):
+            raise Error(f"`.{name}` would change this once, when compiling; index or slice it")
+        if isinstance(value, ModuleType) and value.__name__ == "tilepipe":
+            if hasattr(value, name):
+                return getattr(value, name)
             known = [known for known in value.__all__ if known.islower()]
             raise Error(f"tp.{name} is not in the kernel language; {suggestion(name, known)}")
         return self.observe(getattr, value, name)
 
     def observe(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_run_time((args, kwargs)):
+        given = (*args, *kwargs.values())
+        is_builtin = getattr(function, "__module__", None) in _PURE_MODULES and function is not next
+        if is_run_time(given) or (
+            # An iterator cannot be read twice, and what it walks was observed.
+            is_builtin and (is_plain(given) or any(isinstance(x, Iterator) for x in given))
+        ):
             return in_python(function, *args, **kwargs)
         return self.trace.observations.observe(lambda: in_python(function, *args, **kwargs))
 

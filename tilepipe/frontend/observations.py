@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Iterator, MappingView
 from numbers import Number
+from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 import numpy as np
+
+_PLAIN = frozenset({bool, int, float, str, range, type(None)})
+_KNOWN_BY_IDENTITY = _PLAIN | {type, ModuleType, FunctionType, BuiltinFunctionType}
+_MAX_GENERATED = 2**16
 
 
 def snapshot(value: Any) -> Hashable:
     """A key that tells 1 from 1.0, and that changes when a container's contents do."""
     if isinstance(value, Number):
         return repr(value)
-    if isinstance(value, list | tuple):
-        return tuple(map(snapshot, value))
+    if isinstance(value, list | tuple | set | MappingView):
+        return tuple(map(snapshot, value))  # type: ignore[arg-type]
     if isinstance(value, dict):
         return snapshot(list(value.items()))
     if isinstance(value, np.ndarray):
@@ -22,17 +28,31 @@ def snapshot(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else id(value)
 
 
+def is_plain(value: Any) -> bool:
+    """Whether `value` is data that cannot change."""
+    return type(value) in _PLAIN or (type(value) is tuple and all(map(is_plain, value)))
+
+
 class Observations:
     def __init__(self) -> None:
-        self._made: list[tuple[Callable[[], Any], Hashable]] = []
+        self._made: dict[Hashable, tuple[Callable[[], Any], Any, Hashable]] = {}
 
-    def observe(self, read: Callable[[], Any]) -> Any:
+    def observe(self, read: Callable[[], Any], key: Hashable = None) -> Any:
+        """Reads with one `key` are the same read."""
         value = read()
-        self._made.append((read, snapshot(value)))
+        if isinstance(value, GeneratorType) and value is not read():
+            self.observe(lambda: list(itertools.islice(read(), _MAX_GENERATED)))
+        elif not isinstance(value, Iterator):  # What `zip` or the like walks was itself observed.
+            is_fixed = type(value) in _KNOWN_BY_IDENTITY or is_plain(value)
+            made = (read, value if is_fixed else self, snapshot(value))
+            self._made.setdefault(key or object(), made)
         return value
 
     def still_hold(self) -> bool:
         try:
-            return all(snapshot(read()) == seen for read, seen in self._made)
+            for read, same, seen in self._made.values():
+                if (value := read()) is not same and snapshot(value) != seen:
+                    return False
         except Exception:
             return False  # Tracing again reports it, with its place.
+        return True

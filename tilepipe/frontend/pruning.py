@@ -14,6 +14,7 @@ WRITES = (tile.UpdateOp, memref.StoreOp)
 
 
 def prune(root: Operation) -> None:
+    _forget_abandoned(root)
     for loop in root.walk():
         if isinstance(loop, scf.ForOp):
             _forward_invariants(loop)
@@ -30,6 +31,15 @@ def prune(root: Operation) -> None:
             Rewriter.erase_op(op)
         elif isinstance(op, scf.IfOp | scf.ForOp):
             _cut_results(op, values)
+
+
+def _forget_abandoned(root: Operation) -> None:
+    """A loop's body that was traced again still uses values from around it."""
+    ops = set(root.walk())
+    arguments = (x for op in ops for region in op.regions for x in region.block.args)
+    for value in (*arguments, *(result for op in ops for result in op.results)):
+        for user in {use.operation for use in value.uses} - ops:
+            user.operands = []
 
 
 def _terminators(op: Operation) -> list[Operation]:

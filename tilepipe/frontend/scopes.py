@@ -90,7 +90,9 @@ class Scope:
         if self.enclosing is not None:
             return self.enclosing.lookup(name, trace)
         try:
-            return trace.observations.observe(lambda: self.source.outer_value(name))
+            return trace.observations.observe(
+                self.source.reader_of(name), (self.source.function, name)
+            )
         except KeyError:
             known = filter(str.isidentifier, self.names)
             raise Error(f"`{name}` is not defined; {suggestion(name, known)}") from None

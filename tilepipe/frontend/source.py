@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -60,16 +60,20 @@ class FunctionSource:
         before, marked = line[: node.col_offset].decode(), line[node.col_offset : end].decode()
         return Place(self.function.__code__.co_filename, node.lineno, len(before) + 1, len(marked))
 
-    def outer_value(self, name: str) -> Any:
-        """What a name from outside the function is now. Raises KeyError if it is not bound."""
-        function = self.function
-        for free, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            if free == name:
-                try:
-                    return cell.cell_contents
-                except ValueError:
-                    raise KeyError(name) from None
-        return function.__globals__[name] if name in function.__globals__ else vars(builtins)[name]
+    def reader_of(self, name: str) -> Callable[[], Any]:
+        """Gives what a name from outside the function is now, or raises KeyError."""
+        function, own = self.function, self.function.__globals__
+        cell = dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get(name)
+        if cell is None:
+            return lambda: own[name] if name in own else vars(builtins)[name]
+
+        def read() -> Any:
+            try:
+                return cell.cell_contents
+            except ValueError:
+                raise KeyError(name) from None
+
+        return read
 
 
 def as_definition(node: ast.Lambda) -> ast.FunctionDef:

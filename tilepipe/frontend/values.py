@@ -6,10 +6,12 @@ a `Typed` it is a NumPy scalar.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -130,6 +132,10 @@ def is_run_time(value: object) -> bool:
         return any(map(is_run_time, value))
     if isinstance(value, dict):
         return is_run_time(list(value.items()))
+    if isinstance(value, functools.partial):
+        return is_run_time((value.func, value.args, value.keywords))
+    if isinstance(value, MethodType):
+        return is_run_time(value.__self__)
     if isinstance(value, slice):
         return is_run_time((value.start, value.stop, value.step))
     return isinstance(value, SSAValue | RunTime)
