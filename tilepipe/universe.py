@@ -30,9 +30,13 @@ UNIVERSE = Universe(
         "pipe-expand": _lazily("lowering.passes:ExpandPass"),
         "pipe-lower-slots": _lazily("lowering.passes:LowerSlotsPass"),
         "pipe-drop-async": _lazily("lowering.passes:DropAsyncPass"),
+        "convert-tile-to-cce": _lazily("targets.cce.passes:ConvertTileToCcePass"),
+        "cce-insert-flags": _lazily("targets.cce.passes:InsertFlagsPass"),
+        "cce-virtual-threads": _lazily("targets.cce.passes:VirtualThreadsPass"),
     },
     all_targets={
         "gluon": _lazily("targets.emitters:GluonEmitter"),
         "triton": _lazily("targets.emitters:TritonEmitter"),
+        "hivm": _lazily("targets.cce.passes:HivmEmitter"),
     },
 )

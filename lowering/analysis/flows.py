@@ -16,6 +16,8 @@ _VIEWS = (*VIEWS, "pipe.slot", "memref.transpose", "memref.reshape")
 _LOOPS = ("scf.for", "affine.for")
 BRANCHES = ("scf.if", "affine.if", "scf.index_switch")
 WRAPPERS = ("scf.execute_region", "memref.alloca_scope", "pipe.block")
+EXITS = ("scf.yield", "scf.condition", "affine.yield", "pipe.yield", "func.return")
+"""The terminators that only hand values to their parent, whose flows include them."""
 
 
 class Flow(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -49,8 +49,10 @@ def _squeezed(levels: Sequence[int], depth: int, first: int | None) -> dict[int,
     at depth 4, the stages 0, 3, 4 become 0, 2, 3, or with `first=1`, 0, 3, 3."""
     gaps = [later - earlier for earlier, later in pairwise(levels)]
     while sum(gaps) >= depth:
-        has_first = first is not None and first < len(gaps) and gaps[first]
-        gaps[first if first is not None and has_first else gaps.index(max(gaps))] -= 1
+        if first is not None and first < len(gaps) and gaps[first]:
+            gaps[first] -= 1
+        else:
+            gaps[gaps.index(max(gaps))] -= 1
     return dict(zip(levels, accumulate(gaps, initial=0)))
 
 
@@ -78,7 +80,8 @@ class _Search:
         blamed = [i for i in deep if error.place and place_of(self.loops[i]) == error.place]
         for chosen in filter(None, (blamed, deep)):
             if best := self._deepest(chosen):
-                return f"The deepest schedule that fits has {self._describe(best)}."
+                changes = "; and ".join(self._describe(best, index) for index in best.stages)
+                return f"The deepest schedule that fits has {changes}."
         last = self._try(deep, 1, None).error
         assert last is not None
         cause = last.message.partition("\n")[0].partition("; use ")[0]
@@ -125,16 +128,14 @@ class _Search:
             return error
         return None
 
-    def _describe(self, trial: _Trial) -> str:
-        return "; and ".join(self._describe_loop(trial, index) for index in trial.stages)
-
-    def _describe_loop(self, trial: _Trial, index: int) -> str:
-        return "".join(self._phrases(trial, self.loops[index], trial.stages[index]))
-
-    def _phrases(self, trial: _Trial, loop: scf.ForOp, numbers: Mapping[int, int]) -> Iterator[str]:
-        yield f"depth {trial.depth}"
+    def _describe(self, trial: _Trial, index: int) -> str:
+        loop, text = self.loops[index], f"depth {trial.depth}"
         if len(self.loops) > 1:
-            yield f" in the loop at {place_of(loop) or f'position {self.loops.index(loop)}'}"
+            place = place_of(loop)
+            text += f" in the loop at {place}" if place else f" in pipelined loop {index + 1}"
         if written := written_stages(loop):
-            yield f", with the stages {[numbers[stage] for stage in written]} for {written}"
-            yield " and the components in source order" * trial.in_source_order
+            stages = [trial.stages[index][stage] for stage in written]
+            text += f", with the stages {stages} for {written}"
+        if trial.in_source_order:
+            text += ", in source order and with no asynchronous stage"
+        return text

@@ -16,6 +16,7 @@ from tilepipe.errors import Error
 from tilepipe.lowering.analysis.effects import ALLOCATIONS, is_buffer
 from tilepipe.lowering.analysis.flows import (
     BRANCHES,
+    EXITS,
     WRAPPERS,
     Flow,
     call_flows,
@@ -158,7 +159,7 @@ class Trace:
     def _describe(self, event: Event) -> None:
         op, frame = event.op, event.frame
         flows = flows_of(op)
-        if flows is None and op.name not in _TOUCH_NO_ELEMENT and not _only_passes_on(op):
+        if flows is None and op.name not in (*_TOUCH_NO_ELEMENT, *EXITS):
             event.accessed = _names(frame, op.operands)
             flows = _guessed_flows(op)
         for flow in flows or ():
@@ -172,10 +173,6 @@ class Trace:
 
 def _names(frame: int, values: Iterable[SSAValue]) -> list[Name]:
     return [(frame, value) for value in values if is_buffer(value)]
-
-
-def _only_passes_on(op: Operation) -> bool:
-    return op.name in ("scf.yield", "scf.condition", "affine.yield", "pipe.yield", "func.return")
 
 
 def _guessed_flows(op: Operation) -> list[Flow]:

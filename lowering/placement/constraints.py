@@ -21,7 +21,7 @@ from tilepipe.dialects.locations import describe_value, op_name, place_of
 from tilepipe.dialects.vdev import DeviceAttr, TargetAttr
 from tilepipe.errors import Error, suggestion
 from tilepipe.lowering.analysis.effects import ALLOCATIONS, is_buffer
-from tilepipe.lowering.analysis.flows import Flow, call_flows, callees_in, exits_of, flows_of
+from tilepipe.lowering.analysis.flows import EXITS, Flow, call_flows, callees_in, exits_of, flows_of
 from tilepipe.lowering.placement.classes import Claim, Classes
 from tilepipe.lowering.placement.loads import requested_scope
 
@@ -177,7 +177,7 @@ class _Solver:
             self._fix(op.results[0], op.results[0].type, "the result of a cast", op)
         elif (flows := flows_of(op)) is not None:
             self._follow(flows)
-        elif op.name not in ALLOCATIONS and not _is_exit(op):
+        elif op.name not in (*ALLOCATIONS, *EXITS):
             for value in _fixed_by(op):
                 subject = f"{describe_value(value)}, whose type {op_name(op)} fixes,"
                 self._fix(value, value.type, subject, op)
@@ -221,11 +221,6 @@ class _Solver:
             for attribute in (*op.properties.values(), *op.attributes.values())
             if isinstance(attribute, SymbolRefAttr)
         }
-
-
-def _is_exit(op: Operation) -> bool:
-    """Whether `op` only hands values to its parent, whose flows include them."""
-    return op.name in ("scf.yield", "scf.condition", "affine.yield", "pipe.yield", "func.return")
 
 
 def _fixed_by(op: Operation) -> list[SSAValue]:

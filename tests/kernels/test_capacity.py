@@ -59,6 +59,7 @@ def rings_of(k):
     return {buffer.name: buffer.versions for buffer in plan_memory(k.ir).buffers.values()}
 
 
+@pytest.mark.filterwarnings("ignore::tilepipe.PerformanceWarning")
 def test_a_virtual_device_alone_moves_a_ring_into_registers():
     shared, registers = (
         product.compile(*ARRAYS, target=A100, left=tp.VirtualDevice(memory_scope=scope))

@@ -221,6 +221,7 @@ def planned(module):
         ("num_stages = 1", 39, "Not even depth 1 fits"),
         (lists([0, 3, 4]), 3 * 32 + 2 * 8, r"depth 4, with the stages \[0, 2, 3\] for \[0, 3, 4\]"),
         (lists([0, 1, 4]), 32 + 4 * 8, r"depth 4, with the stages \[0, 0, 3\]"),
+        (lists([0, 1, 2], [0, 2, 1]), 40, r"depth 2, with the stages \[0, 0, 1\]"),
         (lists([0, 3, 6], [2, 1, 0]), 39, "Not even depth 1"),
         (lists([0, 3, 6], [2, 1, 0]), 40, r"depth 3, with the stages \[0, 1, 2\]"),
     ],
