@@ -7,9 +7,11 @@ These are counts in compiled code, not speeds. The exit status is 1 if a goal is
 
 import argparse
 import ast
+import os
 import warnings
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import triton
@@ -29,6 +31,8 @@ HEADING = [
     *("spills", "sync tile loads", "shared bytes", "registers", "misses"),
 ]
 _LOADS = "LDG|LDGSTS|UTMALDG"
+_PARTITION_BYTES = 256
+"""For the barriers and the state of a producer warp, which no peer has."""
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,21 @@ class Figures:
         return self.loop.synchronous_loads - scalars
 
 
-def _compile_peers(name, arch, constants, arrays, warps):
+def _compile_peers(name, arch, constants, arrays, warps, without_wgmma):
     """Their figures by form. The goals are against the first, which has our copy engine."""
     tensors = [GlobalArray("", x, Clock(), n, is_written=False) for n, x in enumerate(arrays)]
     forms = [form for form in PEERS[name] if form != "TMA" or arch >= 90]
-    figures = {}
-    for form in sorted(forms, key=lambda form: form != "TMA"):
+    forms.sort(key=lambda form: form != "TMA")
+
+    def figures(form):
         compiled = PEERS[name][form](SimpleNamespace(**constants), *tensors).compile(arch, warps)
-        figures[form] = Figures.of(compiled.kernel, compiled.metadata.shared)
-    return figures
+        return Figures.of(compiled.kernel, compiled.metadata.shared)
+
+    peers = {}
+    if without_wgmma:
+        with mock.patch.dict(os.environ, DISABLE_MMA_V3="1"):
+            peers[f"{forms[0]} without wgmma"] = figures(forms[0])
+    return peers | {form: figures(form) for form in forms}
 
 
 def _overlap(program, ours, peer):
@@ -86,7 +96,9 @@ def compare(name, arch, changes, options):
         k = case.kernel.compile(*arrays, target=TARGETS[arch], **constants, **options)
     remarks = [str(warning.message).splitlines()[0] for warning in caught]
     ours = Figures.of(k.binary, k._variant.binary.shared_bytes)
-    peers = _compile_peers(name, arch, constants, arrays, k._program.num_warps)
+    # This one asks for both factors in registers, which wgmma cannot take.
+    without_wgmma = name == "two_level_matmul" and arch >= 90 and ours.loop.count("HMMA")
+    peers = _compile_peers(name, arch, constants, arrays, k._program.num_warps, without_wgmma)
     form, peer = next(iter(peers.items()))
 
     has_products, has_table = ours.loop.products > 0, any(x.dtype == np.int32 for x in arrays)
@@ -96,12 +108,13 @@ def compare(name, arch, changes, options):
         else len(ours.loop.instructions) / len(other.loop.instructions)
         for form, other in peers.items()
     }
+    allowance = _PARTITION_BYTES if options.get("warp_specialize") else 0
     goals = {
         "products": has_products == (peer.loop.products > 0),
         "ratio": not has_products or ratios[form] <= GOAL,
         "spills": not ours.loop.spills,
         "loads": not has_products or not ours.tile_loads(has_table),
-        "shared": ours.shared_bytes <= peer.shared_bytes,
+        "shared": ours.shared_bytes <= peer.shared_bytes + allowance,
     }
     shapes = [" and ".join(sorted(set(side.loop.product_shapes))) for side in (ours, peer)]
     if shapes[0] != shapes[1]:
@@ -182,7 +195,8 @@ def main(arguments=None):
         for side, figures in sides.items() if parsed.print else ():
             print(f"{label} on {arch}, {side}:", *figures.loop.instructions, sep="\n    ")
     print(f"Triton {triton.__version__}. Counts are tilepipe's / the peer's, in the main loop.")
-    print("The ratio is of instructions for equal MMA work; a * says that the MMAs differ.\n")
+    print("The ratio is of instructions for equal MMA work; a * says that the MMAs differ.")
+    print(f"A producer warp's barriers may take {_PARTITION_BYTES} shared bytes more.\n")
     print_table(HEADING, rows)
     print("", *notes, sep="\n")
     return int(any(row[-1] for row in rows))

@@ -102,9 +102,10 @@ def _grouped(a, b, rows, c, groups, m, n, k, WORKERS: tl.constexpr,
                 for step in range(tl.cdiv(k, BK)):
                     x = a.load([g, row, step * BK]).reshape(BM, BK)
                     acc = tl.dot(x, b.load([g, step * BK, column]).reshape(BK, BN), acc)
+                c.store([g, row, column], acc.to(c.dtype).reshape(1, BM, BN))
             else:
                 acc = _product(a + g * m * k, b + g * k * n, row, column, m, n, k, BM, BN, BK)
-            _store(c + g * m * n, acc, row, column, m, n)
+                _store(c + g * m * n, acc, row, column, m, n)
         first = (first + WORKERS - tiles % WORKERS) % WORKERS
 
 
@@ -301,7 +302,8 @@ def block_sparse_matmul(c, a, b, present, out, tma=False, branch=False):
 
 def grouped_matmul(c, a, b, rows, out, tma=False):
     factors = _source(a, [1, c.bm, c.bk], tma), _source(b, [1, c.bk, c.bn], tma)
-    arguments = *factors, rows, out, *out.shape, a.shape[2], c.workers, c.bm, c.bn, c.bk, tma
+    arrays = *factors, rows, _source(out, [1, c.bm, c.bn], tma)
+    arguments = *arrays, *out.shape, a.shape[2], c.workers, c.bm, c.bn, c.bk, tma
     return Launch(_grouped, (c.workers,), arguments, c.depth)
 
 

@@ -154,6 +154,10 @@ BUGS = {
         ),
         "come out of the `deps`",
     ),
+    "a sum that is only retyped": (
+        ("warpgroup_mma_wait(0, deps=[acc, b_ring])[0]", "warpgroup_mma_init(acc)"),
+        "may still be adding",
+    ),
     "a sum that is not retired": (("mma_wait(0", "mma_wait(1"), "may still be adding"),
     "a store's source overwritten": (without(REUSE), "TMA store in flight is still reading"),
     "a store's source unfenced": (without("hopper.fence_async_shared()  # writes"), "no fence"),

@@ -187,7 +187,7 @@ def _modules(device: _Device) -> SimpleNamespace:
     hopper = SimpleNamespace(
         fence_async_shared=clock.fence,
         warpgroup_mma=engines.warpgroup_mma,
-        warpgroup_mma_init=lambda value: PendingSum(value.data, 0),
+        warpgroup_mma_init=PendingSum.of,
         warpgroup_mma_wait=engines.warpgroup_mma_wait,
         tma=SimpleNamespace(
             async_load=engines.tma_load,

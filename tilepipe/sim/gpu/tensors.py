@@ -174,6 +174,11 @@ class PendingSum(Tensor):
         super().__init__(data)
         self.eventual, self.stamp = self._data, stamp
 
+    @staticmethod
+    def of(value: Tensor) -> PendingSum:
+        """Only the type changes, so a sum that a wait left in flight stays so."""
+        return value if isinstance(value, PendingSum) else PendingSum(value.data, 0)
+
     @property
     def data(self) -> NDArray[Any]:
         raise RaceError(
