@@ -82,6 +82,10 @@ class TargetAttr(ParametrizedAttribute):
             roles = {k: v for k, v in usual.items() if v in self.option("scopes", {})}
         return roles.get(name)
 
+    def own_name(self, scope: str) -> str:
+        """On every target, "global" names the scope of arrays."""
+        return self.array_scope if scope == "global" else scope
+
     def scope_in(self, type_: Attribute) -> str | None:
         """The scope that a memref's type names. A GPU's may be LLVM's address space."""
         space = getattr(type_, "memory_space", NoneAttr())
@@ -90,7 +94,7 @@ class TargetAttr(ParametrizedAttribute):
             number = space.value.data
             return known.get(number, str(number)) if number else self.array_scope
         if isinstance(space, StringAttr):
-            return space.data
+            return self.own_name(space.data)
         return None if isinstance(space, NoneAttr) else str(space)
 
     def join(self, other: TargetAttr) -> TargetAttr | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -18,7 +19,8 @@ from tilepipe.lowering.scheduler import DEFAULT_DEPTH
 
 T = TypeVar("T")
 
-_VAGUE_ADVICE = "; use a smaller depth or smaller tiles"
+_VAGUE_ADVICE = re.compile("; use (a smaller depth or )?smaller tiles$")
+_STAGES_LISTED = 8
 _GAPS_TRIED = 4
 
 
@@ -40,7 +42,7 @@ def build_to_fit(module: ModuleOp, build: Callable[[ModuleOp, int], T]) -> T:
         if not loops:
             raise
         advice = _Search(module, build, loops).advice(error)
-        message = f"{error.message.removesuffix(_VAGUE_ADVICE)}\n{advice}"
+        message = f"{_VAGUE_ADVICE.sub('', error.message)}\n{advice}"
         raise CapacityError(message, error.place) from None
 
 
@@ -80,8 +82,8 @@ class _Search:
         blamed = [i for i in deep if error.place and place_of(self.loops[i]) == error.place]
         for chosen in filter(None, (blamed, deep)):
             if best := self._deepest(chosen):
-                changes = "; and ".join(self._describe(best, index) for index in best.stages)
-                return f"The deepest schedule that fits has {changes}."
+                changes = dict.fromkeys(self._describe(best, index) for index in best.stages)
+                return f"The deepest schedule that fits has {'; and '.join(changes)}."
         last = self._try(deep, 1, None).error
         assert last is not None
         cause = last.message.partition("\n")[0].partition("; use ")[0]
@@ -134,6 +136,7 @@ class _Search:
             place = place_of(loop)
             text += f" in the loop at {place}" if place else f" in pipelined loop {index + 1}"
         if written := written_stages(loop):
+            written = written if len(written) <= _STAGES_LISTED else sorted(set(written))
             stages = [trial.stages[index][stage] for stage in written]
             text += f", with the stages {stages} for {written}"
         if trial.in_source_order:

@@ -151,7 +151,8 @@ class _Solver:
     def _claim_scope(self, node: Hashable, scope: str, subject: str, op: Operation) -> None:
         if isinstance(node, Operation):
             raise Error("a function has no scope; put it on an argument", place_of(op))
-        if scope not in (target := self._target_for(op)).scopes:
+        target = self._target_for(op)
+        if (scope := target.own_name(scope)) not in target.scopes:
             hint = suggestion(scope, target.scopes)
             raise Error(f"{target.chip} has no scope {scope!r}; {hint}", place_of(op))
         self._scopes.claim(node, Claim(scope, subject, op))

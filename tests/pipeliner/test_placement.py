@@ -294,3 +294,20 @@ def test_from_the_command_line():
     passes = f'place-memory{{target="{ASCEND}"}},plan-memory'
     done = run_command(["xdsl-opt", "-p", passes], input=function(matmul("g", "g", "h")))
     assert '{vdev.offset = 0 : i64} : memref<4x4xf32, "L0A">' in done.stdout, done.stderr
+
+
+def test_global_names_the_arrays_of_every_target():
+    text = function(alloc("a", 'scope = "global"') + copy("g", "a")).replace(
+        "f32>", 'f32, "global">'
+    )
+    assert copies_in(placed(text, ASCEND)) == [["global", "global"]]
+
+
+def test_a_load_must_agree_with_its_array():
+    text = """func.func @f(%a: memref<?xf32> {vdev.device = #vdev.device<id = 0>}, %n: index) {
+      tile.grid (%i) in (%n) {
+        %t = tile.load %a[%i] on #vdev.device<id = 1> : memref<?xf32> -> tensor<8xf32>
+      }
+      func.return
+    }"""
+    assert_refused(text, A100, {1, 3}, "a load from `a` is on device 1, but `a`")
