@@ -35,6 +35,11 @@ PEAK = "vdev.peak"
 """On a module: the bytes of each scope that `plan-memory` used."""
 
 _ADDRESS_SPACES = {1: "global", 3: "shared", 5: "local"}
+_GPU_SPACES = {
+    "#gpu.address_space<global>": "global",
+    "#gpu.address_space<workgroup>": "shared",
+    "#gpu.address_space<private>": "local",
+}
 
 
 @irdl_attr_definition
@@ -89,13 +94,15 @@ class TargetAttr(ParametrizedAttribute):
     def scope_in(self, type_: Attribute) -> str | None:
         """The scope that a memref's type names. A GPU's may be LLVM's address space."""
         space = getattr(type_, "memory_space", NoneAttr())
+        if isinstance(space, DeviceAttr):
+            space = space.scope
         if isinstance(space, IntegerAttr):
             known = _ADDRESS_SPACES if self.kind.data in ("cuda", "rocm") else {}
             number = space.value.data
             return known.get(number, str(number)) if number else self.array_scope
         if isinstance(space, StringAttr):
             return self.own_name(space.data)
-        return None if isinstance(space, NoneAttr) else str(space)
+        return None if isinstance(space, NoneAttr) else _GPU_SPACES.get(str(space), str(space))
 
     def join(self, other: TargetAttr) -> TargetAttr | None:
         """The target with the options of both, or None if they disagree on its kind or on one."""

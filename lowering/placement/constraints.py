@@ -124,7 +124,9 @@ class _Solver:
                 targets.claim(op, Claim(target, _describe_function(op), op))
         for _, device, subject, op in self._written:
             if isinstance(device.target, TargetAttr):
-                targets.claim(owner_of(op), Claim(device.target, subject, op))
+                is_tag = "/" in device.target.kind.data
+                target = self.complete(device.target) if is_tag else device.target
+                targets.claim(owner_of(op), Claim(target, subject, op))
         for call, callee in self._callees.items():
             shares_data = any(map(is_buffer, (*call.operands, *call.results)))
             if shares_data or targets.claim_on(callee) is None:
@@ -257,6 +259,9 @@ def _constraints_on(op: Operation) -> Iterator[tuple[Hashable, DeviceAttr, str, 
     if isinstance(op, tile.LoadOp) and op.device is not None:
         yield op.array, op.device, f"a load from {describe_value(op.array)}", op
     written: list[tuple[Hashable | None, Attribute | None, str]] = []
+    for value in buffers_defined_by(op):
+        if isinstance(space := getattr(value.type, "memory_space", None), DeviceAttr):
+            written.append((value, space, describe_value(value)))
     if isinstance(op, func.FuncOp | ModuleOp):
         written.append((op, op.attributes.get(vdev.DEVICE), _describe_function(op)))
     else:

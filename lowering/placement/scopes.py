@@ -16,13 +16,16 @@ from typing import Any
 from xdsl.dialects.builtin import NoneAttr, StringAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from tilepipe.dialects.vdev import TargetAttr, target_of
+from tilepipe.dialects.vdev import DeviceAttr, TargetAttr, target_of
 from tilepipe.lowering.analysis.effects import ALLOCATIONS
 from tilepipe.lowering.memory_plan.sizes import static_size, versions_of
 from tilepipe.lowering.placement.constraints import Solution, buffers_defined_by
 from tilepipe.lowering.placement.paths import computes_in_registers, route
 from tilepipe.lowering.placement.uses import Need, copied_by, needs_of
 from tilepipe.lowering.rewriting import is_pipelined
+
+_OPEN = (NoneAttr, DeviceAttr)
+"""The memory spaces that give way to a scope's name."""
 
 
 @dataclass(eq=False)
@@ -59,7 +62,7 @@ def choose_scopes(root: Operation, solution: Solution) -> dict[SSAValue, Attribu
     for leader, buffer in buffers.items():
         assert buffer.scope is not None
         types: list[Any] = [value.type for value in buffer.values]
-        written = (t.memory_space for t in types if not isinstance(t.memory_space, NoneAttr))
+        written = (t.memory_space for t in types if not isinstance(t.memory_space, _OPEN))
         space = next(written, None if leader in solution.fixed else StringAttr(buffer.scope))
         if space is not None:
             spaces |= {v: space for v, t in zip(buffer.values, types) if t.memory_space != space}

@@ -311,3 +311,9 @@ def test_a_load_must_agree_with_its_array():
       func.return
     }"""
     assert_refused(text, A100, {1, 3}, "a load from `a` is on device 1, but `a`")
+
+
+def test_a_constraint_may_be_a_memory_space():
+    space = f'#vdev.device<target = "{H100}", id = 2, scope = "shared">'
+    module = placed(function(alloc("a", type_=f"memref<4xf32, {space}>")), "")
+    assert '{vdev.device = #vdev.device<id = 2>} : memref<4xf32, "shared">' in str(module)
