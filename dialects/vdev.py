@@ -35,6 +35,7 @@ PEAK = "vdev.peak"
 """On a module: the bytes of each scope that `plan-memory` used."""
 
 _ADDRESS_SPACES = {1: "global", 3: "shared", 5: "local"}
+_TVM_SCOPES = {"shared.dyn": "shared", "warp": "local"}
 _GPU_SPACES = {
     "#gpu.address_space<global>": "global",
     "#gpu.address_space<workgroup>": "shared",
@@ -88,8 +89,13 @@ class TargetAttr(ParametrizedAttribute):
         return roles.get(name)
 
     def own_name(self, scope: str) -> str:
-        """On every target, "global" names the scope of arrays."""
-        return self.array_scope if scope == "global" else scope
+        """On every target, "global" names the scope of arrays. TVM has more names for a GPU's."""
+        if scope == "global":
+            return self.array_scope
+        usual = "local" if scope.startswith("wmma.") else _TVM_SCOPES.get(scope, scope)
+        if usual == scope or scope in self.scopes:
+            return scope
+        return usual if usual in self.scopes else scope
 
     def scope_in(self, type_: Attribute) -> str | None:
         """The scope that a memref's type names. A GPU's may be LLVM's address space."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilepipe as tp
-from tests.support import A100, H100, integers, matrices
+from tests.support import A100, H100, integers, matrices, run_command
 from tilepipe.lowering.memory_plan import plan_memory
 
 TILE = 32 * 32 * 2
@@ -150,3 +150,11 @@ def test_only_the_loop_that_overflows_gives_way():
 def test_the_error_says_when_not_even_depth_1_fits():
     with pytest.raises(tp.CapacityError, match=r"Not even depth 1 fits \(there .* 4,096 bytes"):
         product.compile(*ARRAYS, target=with_shared(2 * TILE - 1))
+
+
+def test_an_emitter_names_the_depth_too():
+    text = str(product.compile(*ARRAYS, target=A100)._request.module)
+    deep = text.replace("num_stages = 3", "num_stages = 50")
+    done = run_command(["tilepipe-opt", "-t", f'gluon{{target="{A100}"}}'], input=deep)
+    # Depth 41 takes 40 slots of each ring, which is 163,840 of 166,912 bytes.
+    assert "x 49 x 2,048" in done.stderr and "fits has depth 41." in done.stderr

@@ -317,3 +317,10 @@ def test_a_constraint_may_be_a_memory_space():
     space = f'#vdev.device<target = "{H100}", id = 2, scope = "shared">'
     module = placed(function(alloc("a", type_=f"memref<4xf32, {space}>")), "")
     assert '{vdev.device = #vdev.device<id = 2>} : memref<4xf32, "shared">' in str(module)
+
+
+@pytest.mark.parametrize("space", ['"shared.dyn"', "3"])
+def test_other_names_for_shared_memory_are_planned_as_it(space):
+    module = placed(function(alloc("a", type_=f"memref<4xf32, {space}>")))
+    PlanMemoryPass().apply(Context(), module)
+    assert "vdev.peak = {shared = 16 : i64}" in str(module)
