@@ -229,7 +229,7 @@ class _Forall(IRDLOperation):
         def entries() -> list[int | SSAValue]:
             def entry() -> int | SSAValue:
                 number = parser.parse_optional_integer(allow_boolean=False)
-                return parser.parse_operand() if number is None else number
+                return parser.parse_operand(IndexType()) if number is None else number
 
             return parser.parse_comma_separated_list(parser.Delimiter.PAREN, entry)
 
