@@ -4,12 +4,14 @@ python -m benchmarks.speed
 """
 
 import importlib.util
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
 import tilepipe as tp
 from benchmarks.configs import print_table
 from benchmarks.gallery_cases import CASES
+from tilepipe.targets.target import architecture
 
 MATMUL_GOAL, ATTENTION_GOAL = 1.0, 1.2
 SIZES = (4096, 8192)
@@ -76,14 +78,10 @@ def ours(case, tensors, constants):
     """Our runs by name, and the number of warps, which the peers get too."""
     k = case.kernel.compile(*tensors, **constants)
     runs = {"tilepipe": partial(k, *tensors)}
-    if k.target["arch"] == "sm_90":
-        try:
-            specialised = case.kernel.compile(
-                *tensors, **constants, warp_specialize=True, strict=True
-            )
-            runs["warp-specialised"] = partial(specialised, *tensors)
-        except tp.Error as error:
-            print(f"{case.kernel.__name__} is not warp-specialised: {error.message}")
+    if architecture(k.target) == "sm_90":
+        with suppress(tp.CapacityError, tp.ScheduleError):  # Not every kernel can have a producer.
+            split = case.kernel.compile(*tensors, **constants, warp_specialize=True, strict=True)
+            runs["warp-specialised"] = partial(split, *tensors)
     return runs, k._program.num_warps
 
 
@@ -91,7 +89,7 @@ def peers(name, tensors, constants, warps):
     from benchmarks.triton_gallery import PEERS
 
     return {
-        f"Triton, {form}": partial(plan(SimpleNamespace(**constants), *tensors), warps)
+        f"Triton ({form})": partial(plan(SimpleNamespace(**constants), *tensors), warps)
         for form, plan in PEERS[name].items()
         if form != "TMA" or has_tma()
     }

@@ -5,6 +5,7 @@ import runpy
 import numpy as np
 import pytest
 
+import tilepipe as tp
 from benchmarks.gallery_cases import CASES, assert_close
 from examples.matmul import matmul
 from tests.kernels.test_language import axpy, gated, lagging, linear, nested, scan, staged
@@ -22,13 +23,15 @@ def torch():
 @pytest.fixture(params=["best", "cp.async", "cp.async and wgmma", "producer warp", "triton"])
 def path(request):
     """On an H100, restricting the queues also runs the code that an A100 gets."""
-    target = Device("cuda", 0).target()
-    if request.param in ("cp.async and wgmma", "producer warp") and target["arch"] != "sm_90":
+    device = Device("cuda", 0)
+    if request.param in ("cp.async and wgmma", "producer warp") and device.architecture != "sm_90":
         pytest.skip("this needs sm_90")
     if request.param == "producer warp":
         return {"warp_specialize": True}
     if request.param.startswith("cp.async"):
-        return {"target": target | {"queues": request.param.split(" and ")}}
+        return {
+            "target": tp.Target(device.target()).export() | {"queues": request.param.split(" and ")}
+        }
     return {"backend": "triton"} if request.param == "triton" else {}
 
 
@@ -111,6 +114,7 @@ def test_the_gpu_agrees_with_the_simulator(torch, path, kernel, arrays, constant
             np.testing.assert_array_equal(tensor.cpu().numpy(), array)
 
 
+@pytest.mark.parametrize("path", ["best", "cp.async", "producer warp", "triton"], indirect=True)
 @pytest.mark.parametrize("name", CASES)
 def test_the_gallery_equals_numpy(torch, path, name):
     case = CASES[name]

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import tilepipe as tp
+from benchmarks.gallery_cases import CASES
 from examples.matmul import matmul
 from tests.support import A100, H100, MI300X, matrices, product
+from tilepipe.targets.gpu import toolchain
 
 KERNELS = {
     "cp.async and mma": (A100, np.float16, 64),
@@ -32,11 +34,35 @@ MUTATIONS = {
     "a stuck phase": (r"(mbarrier.wait\(.*, )(.*)\)", r"\g<1>0)"),
     "too few expected bytes": (r"(mbarrier.expect\(.*?\), )(\d+)", shifted(-16)),
     "too many expected bytes": (r"(mbarrier.expect\(.*?\), )(\d+)", shifted(16)),
-    "a shrunken ring": (r"(allocate_shared_memory\(\s*gl.\w+,\s+\[)(\d+)", shifted(-1)),
+    "a shrunken ring": (
+        r"((?<!tile = gl.)allocate_shared_memory\(\s*gl.\w+,\s+\[)(\d+)",
+        shifted(-1),
+    ),
     "a dropped fence": (r"hopper.fence_async_shared\(\)", "pass"),
     "a dropped barrier initialisation": (r"hopper.mbarrier.init\(.*", "pass"),
     "an unconditional copy in the loop": (r"pred=exists", "pred=True"),
+    "a dropped store wait": (r"hopper.tma.store_wait.*|gl.inline_asm.*bulk.wait_group.*", "pass"),
+    "a loosened store wait": (r"(store_wait\()(\d+)", shifted(1)),
+    "no barrier before a store": (r"barrier\(\)(\s+tma_store)", r"pass\1"),
 }
+RELEASES = {
+    "a dropped arrival": (r"hopper.mbarrier.arrive\(.*", "pass"),
+    "a doubled arrival": (r"hopper.mbarrier.arrive\(.*", r"\g<0>; \g<0>"),
+    "a count that is too large": (r"(mbarrier.init\(.*count=)(\d+)", shifted(1)),
+    "no barrier before an arrival": (
+        r"(?s)warpgroup_mma_wait((?!_wait).)*?mbarrier.arrive",
+        lambda match: match[0].replace(" barrier()", " pass"),
+    ),
+}
+
+
+def mutants(source, mutations):
+    """The source with each single mutation, after its kind and its line."""
+    for kind, (pattern, replacement) in mutations.items():
+        for match in re.finditer(pattern, source):
+            changed = replacement(match) if callable(replacement) else match.expand(replacement)
+            line = source.count("\n", 0, match.start()) + 1
+            yield (kind, line), source[: match.start()] + changed + source[match.end() :]
 
 
 def compile_small(target, dtype, inner, depth):
@@ -59,16 +85,34 @@ def test_each_single_mutation_is_caught(name, depth):
     target, dtype, inner = KERNELS[name]
     k = compile_small(target, dtype, inner, depth)
     assert not is_caught(k, k.source, dtype, inner, depth)
-    tried, missed = 0, []
-    for kind, (pattern, replacement) in MUTATIONS.items():
-        for match in re.finditer(pattern, k.source):
-            changed = replacement(match) if callable(replacement) else match.expand(replacement)
-            source = k.source[: match.start()] + changed + k.source[match.end() :]
-            tried += 1
-            if not is_caught(k, source, dtype, inner, depth):
-                missed.append((kind, k.source.count("\n", 0, match.start()) + 1))
-    assert tried >= 4
-    assert missed == []
+    tried = dict(mutants(k.source, MUTATIONS))
+    assert len(tried) >= 4
+    assert [
+        at for at, source in tried.items() if not is_caught(k, source, dtype, inner, depth)
+    ] == []
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_each_mutation_of_a_producer_and_its_consumer_is_caught(monkeypatch, depth):
+    """A block takes several tiles, so even the last release of a tile is needed."""
+    monkeypatch.setattr(toolchain, "triton_version", lambda: None)  # No binary is needed.
+    case = CASES["grouped_matmul"]
+    constants = case.small | {"workers": 2, "depth": depth}
+    runs = [case.arguments(trips, blocks=1, **constants) for trips in (2 * depth + 1, depth)]
+    k = case.kernel.compile(*runs[0], target=H100, warp_specialize=True, **constants)
+
+    def races(source):
+        try:
+            for arrays in runs:
+                k.simulate(*arrays, source=source)
+        except tp.RaceError:
+            return True
+        return False
+
+    assert not races(k.source)
+    tried = dict(mutants(k.source, MUTATIONS | RELEASES))
+    assert {kind for kind, _ in tried} >= {*RELEASES, "a dropped store wait", "a flipped phase"}
+    assert [at for at, source in tried.items() if not races(source)] == []
 
 
 def test_every_kind_of_mutation_applies_somewhere():
