@@ -25,6 +25,7 @@ from tilepipe.targets.gluon.assignment import duplicate_index_tiles
 from tilepipe.targets.gluon.barriers import Feed, signal_tma_copies
 from tilepipe.targets.gluon.copies import choose_copy_engines
 from tilepipe.targets.gluon.fences import insert_fences
+from tilepipe.targets.gluon.lone_copies import delay_waits
 from tilepipe.targets.gluon.overlap import overlap_products
 from tilepipe.targets.gluon.partitions import obstacle_to_partitions, partition
 from tilepipe.targets.gluon.products import LeaveProductsInFlight, choose_units, suits_wgmma
@@ -77,6 +78,7 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     resolve_slices(module)
     apply_pattern(CarryPositions(), module)
     finish(module)
+    delay_waits(module)
     overlap_products(module)
     insert_fences(module)
     hazards.order_accesses(module, revisited)

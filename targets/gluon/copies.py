@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from xdsl.dialects import scf
+from xdsl.dialects import memref, scf
 from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
@@ -16,9 +16,12 @@ from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.analysis.integers import IndexAnalysis
+from tilepipe.lowering.persistence import control_flow_around
 from tilepipe.lowering.staging import crosses_stages, holder_of
 from tilepipe.targets.gluon.layouts import is_swizzled
+from tilepipe.targets.gluon.lone_copies import start_lone_copy
 from tilepipe.targets.gluon.queues import CP_ASYNC, TMA, has_queue
+from tilepipe.targets.gpu.hazards import issuer_of
 from tilepipe.targets.summary import note, note_of
 
 FULL_WIDTH = 16
@@ -72,7 +75,12 @@ def choose_copy_engines(root: Operation) -> list[ScheduleError]:
     for load in ops_of(root, tile.LoadOp):
         note(load, "synchronous, into registers")
     for copy in ops_of(root, tile.CopyOp):
-        if pipe.NOTE not in copy.attributes:
+        if is_lone(copy) and issuer_of(copy) is None:
+            cause = _why_not_async(copy, indices)
+            note(copy, f"synchronous, because {cause}" if cause else _by_cp_async(copy, indices))
+            if cause is None:
+                start_lone_copy(copy)
+        elif pipe.NOTE not in copy.attributes:
             note(
                 copy,
                 "synchronous, because it is not a pipeline's own load or a step of loads alone",
@@ -90,6 +98,10 @@ def choose_copy_engines(root: Operation) -> list[ScheduleError]:
         for copy in ops_of(root, tile.CopyOp)
         if _holds_up(copy)
     ]
+
+
+def is_lone(copy: tile.CopyOp) -> bool:
+    return isinstance(copy.buffer.owner, memref.AllocOp) and control_flow_around(copy) is not None
 
 
 def _holds_up(copy: tile.CopyOp) -> bool:
@@ -122,13 +134,16 @@ def _choose(
         return
     block.set_number("queue", CP_ASYNC.number)
     for copy in copies:
-        width = access_width(copy, indices)
-        text = f"async, by cp.async of {width.bytes} bytes"
-        if width.bytes < FULL_WIDTH:
-            text += f"; narrower because {width.cause}"
-        elif has_queue(block, TMA):
+        text = _by_cp_async(copy, indices)
+        if has_queue(block, TMA) and access_width(copy, indices).bytes == FULL_WIDTH:
             text += f"; not by TMA because {not_tma[copy] or 'another load in its step cannot be'}"
         note(copy, text)
+
+
+def _by_cp_async(copy: tile.CopyOp, indices: IndexAnalysis) -> str:
+    width = access_width(copy, indices)
+    narrower = f"; narrower because {width.cause}" * (width.bytes < FULL_WIDTH)
+    return f"async, by cp.async of {width.bytes} bytes{narrower}"
 
 
 def _why_not_async(copy: tile.CopyOp, indices: IndexAnalysis) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilepipe.targets.program import Program
@@ -26,4 +26,9 @@ class Parameter:
 @dataclass(frozen=True, kw_only=True)
 class GpuProgram(Program):
     parameters: Sequence[Parameter]
-    num_warps: int
+    options: Mapping[str, int]
+    """For Triton's compiler."""
+
+    @property
+    def num_warps(self) -> int:
+        return self.options["num_warps"]

@@ -19,7 +19,7 @@ from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of
 from tilepipe.errors import Error
 from tilepipe.targets import cache
-from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, GpuProgram
+from tilepipe.targets.gpu.program import GpuProgram
 
 _CACHE_FORMAT = 2
 
@@ -108,7 +108,7 @@ def triton_options(program: GpuProgram) -> tuple[Any, dict[str, Any]]:
     arch, lanes = chip.option("arch"), chip.option("warp_size")
     is_cuda = chip.kind.data == "cuda"
     target = GPUTarget("cuda" if is_cuda else "hip", int(arch[3:]) if is_cuda else arch, lanes)
-    return target, {"num_warps": program.num_warps, **LAUNCH_OPTIONS}
+    return target, dict(program.options)
 
 
 def _run_stages(program: GpuProgram) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xdsl.dialects import arith, cf, func, memref, scf
@@ -13,12 +13,13 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import INDEX, constant_of
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ancestors, ops_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.lowering.analysis.spans import SpanAnalysis
 from tilepipe.targets.gpu.arithmetic import ArithmeticWriter
 from tilepipe.targets.gpu.prepare import BAND
-from tilepipe.targets.gpu.program import Parameter
+from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, Parameter
 from tilepipe.targets.gpu.text import Expr, Lines, Names, call, chain, infix, number
 
 TRITON_TYPES = {
@@ -64,6 +65,20 @@ def mask_of(bounds: Sequence[Bound]) -> Expr:
     return chain("&", [infix(bound.index, bound.symbol, bound.limit) for bound in bounds])
 
 
+def code_before(
+    grid: tile.GridOp, wanted: Iterable[SSAValue], *, checks: bool = False
+) -> list[Operation]:
+    """The scalar ops that give these values, in order; with `checks`, the assertions too."""
+    needed, ops = set(wanted), []
+    op = grid.prev_op
+    while op is not None:
+        if needed.intersection(op.results) or (checks and any(ops_of(op, cf.AssertOp))):
+            ops.append(op)
+            needed.update(value for inner in op.walk() for value in inner.operands)
+        op = op.prev_op
+    return ops[::-1]
+
+
 def range_name(axis: int, shape: Sequence[int]) -> str:
     """What to call the indices along one axis of a tile."""
     return f"{('rows', 'columns')[axis] if len(shape) == 2 else 'range'}{shape[axis]}"
@@ -90,6 +105,7 @@ class KernelWriter(ArithmeticWriter):
         super().__init__(Names(_RESERVED))
         self.function = function
         self.num_warps = num_warps
+        self.options = {"num_warps": num_warps, **LAUNCH_OPTIONS}
         self.index_facts = IndexAnalysis()
         self.preamble = Lines(depth=1)
         """Definitions at the top of the function."""
@@ -117,7 +133,10 @@ class KernelWriter(ArithmeticWriter):
                 type_ = "i32" if argument.type == INDEX else "fp32"
                 host = name if argument.type == INDEX else f"float({name})"
                 self.exprs[argument] = self.parameter(argument, "", None, type_, host)
-        self.write_block(self.function.body.block)
+        (grid,) = ops_of(self.function, tile.GridOp)
+        for op in code_before(grid, [value for op in grid.walk() for value in op.operands]):
+            self.write(op)
+        self.write(grid)
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -250,11 +269,8 @@ class KernelWriter(ArithmeticWriter):
     def fill(self, fill: tile.Fill | None) -> str:
         return f"other={0.0 if fill is None else self.constant(fill)}"
 
-    def func_return(self, op: func.ReturnOp) -> None:
-        pass
-
     def cf_assert(self, op: cf.AssertOp) -> None:
-        if op.parent_op() is not self.function:
+        if any(isinstance(outer, tile.GridOp) for outer in ancestors(op)):
             raise Error("an assertion must stand before the grid", place_of(op))
 
     def tile_grid(self, op: tile.GridOp) -> None:

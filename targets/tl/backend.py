@@ -67,7 +67,11 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     expand_loops(module)
     hazards.order_accesses(module, revisited)
     finish(module)
-    return assemble(module, TlWriter(function, num_warps), "triton", schedule, losses)
+    writer = TlWriter(function, num_warps)
+    if len(handed_over) < len(loops) and chip_of(module).kind.data == "cuda":
+        # Given no limit, ptxas answers high pressure by dropping to 32 registers.
+        writer.options["maxnreg"] = min(255, 65536 // (32 * num_warps))
+    return assemble(module, writer, "triton", schedule, losses)
 
 
 def _loses_async_copies(loop: scf.ForOp) -> bool:
