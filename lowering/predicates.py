@@ -13,6 +13,7 @@ from tilepipe.dialects.queries import ops_of
 
 _HARMLESS = (
     *("arith.constant", "arith.addi", "arith.subi", "arith.muli", "arith.minsi", "arith.maxsi"),
+    *("arith.andi", "arith.ori", "arith.xori", "arith.cmpi", "arith.select", "tile.cast"),
     *("memref.dim", "pipe.slot", "pipe.async", "pipe.signal", "scf.yield"),
 )
 

@@ -65,6 +65,10 @@ class ScheduleLoop(RewritePattern):
             wanted = depth or (deepest + 1 if deepest else self.default_depth)
             reorder = not stages and not orders and 0 < self.consumers_first_from <= wanted
             chosen = _choose_stages(body, stages, None if reorder else order, wanted, depth)
+            # Behind an index load, the tiles' own loads have fewer stages than the loop.
+            lead = max(chosen) - max((stage for stage in chosen if stage < max(chosen)), default=0)
+            if reorder and 0 < lead < self.consumers_first_from - 1:
+                reorder, chosen = False, _choose_stages(body, stages, order, wanted, depth)
             stages = dict(enumerate(chosen))
             if reorder:
                 order = list(ranks(sorted(stages, key=lambda index: -stages[index])))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.dialects import func, scf, ub
+from xdsl.dialects import func, memref, scf, ub
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.rewriter import InsertPoint
 
 from tilepipe.dialects import tile
+from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import ScheduleError
@@ -38,7 +40,7 @@ from tilepipe.targets.gpu.file import assemble
 from tilepipe.targets.gpu.options import WARP_SPECIALIZE
 from tilepipe.targets.gpu.prepare import choose_warps, finish, prepare
 from tilepipe.targets.gpu.program import GpuProgram
-from tilepipe.targets.summary import size_in_bytes, summarize, where
+from tilepipe.targets.summary import data_slots, size_in_bytes, summarize, where
 
 
 def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
@@ -57,7 +59,8 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     losses = choose_copy_engines(module)
     choose_units(module, num_warps)
     apply_pattern(LeaveProductsInFlight(), module)
-    ring_loops(module)
+    for loop, plan in ring_loops(module).items():
+        _free_rings(loop, plan)
     store_by_tma(function)
     revisited -= {copy.array for copy in ops_of(module, tile.CopyOutOp)}
     schedule = summarize(module)
@@ -96,6 +99,15 @@ def _takes_specialization(function: func.FuncOp) -> bool:
             place_of(function),
         )
     return is_asked
+
+
+def _free_rings(loop: scf.ForOp, plan: LoopPlan) -> None:
+    """Triton reuses a buffer from its last mention, though a skipped copy may still land in it."""
+    for slot in data_slots(loop) if plan.queues else ():
+        if not any(isinstance(use.operation, memref.DeallocOp) for use in slot.ring.uses):
+            FoldingBuilder(InsertPoint.after(loop), loop.location).insert(
+                memref.DeallocOp.get(slot.ring)
+            )
 
 
 def _keep_rings(function: func.FuncOp, feeds: Sequence[Feed]) -> list[str]:

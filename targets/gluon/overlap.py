@@ -18,7 +18,7 @@ from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.unrolling import unroll_twice
 from tilepipe.targets.gluon.products import buffer_holding, buffer_under, unit_of
-from tilepipe.targets.gluon.queues import WGMMA
+from tilepipe.targets.gluon.queues import WGMMA, is_wait_on
 from tilepipe.targets.gpu.arithmetic import is_splat
 
 
@@ -94,7 +94,7 @@ def _last_beside(dot: tile.DotOp, later: Sequence[Operation]) -> Operation:
     for op in later:
         overwrites = not factors.isdisjoint(map(buffer_under, written_buffers(op)))
         has_own_waits = isinstance(op, scf.ForOp | scf.IfOp) or any(ops_of(op, tile.AccumulateOp))
-        is_wait = isinstance(op, pipe.WaitOp) and op.queue.value.data == WGMMA.number
+        is_wait = is_wait_on(WGMMA, op)
         if (
             overwrites
             or has_own_waits

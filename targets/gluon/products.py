@@ -56,7 +56,7 @@ def _is_computed(value: SSAValue) -> bool:
     while isinstance(op := value.owner, pipe.BlockOp | scf.IfOp | tile.TransposeOp):
         value = op.source if isinstance(op, tile.TransposeOp) else yielded_for(value)
     return isinstance(op, Operation) and not isinstance(
-        op, tile.LoadOp | tile.ReadOp | tile.SliceOp
+        op, tile.LoadOp | tile.ReadOp | tile.SliceOp | scf.ForOp
     )
 
 

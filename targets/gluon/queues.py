@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from xdsl.ir import Operation
 
+from tilepipe.dialects import pipe
 from tilepipe.dialects.vdev import target_of
 
 
@@ -18,6 +19,10 @@ CP_ASYNC = Queue("cp.async", 0)
 TMA = Queue("tma", 1)
 WGMMA = Queue("wgmma", 2)
 TMA_STORE = Queue("tma", 3)
+
+
+def is_wait_on(queue: Queue, op: Operation) -> bool:
+    return isinstance(op, pipe.WaitOp) and op.queue.value.data == queue.number
 
 
 def has_queue(op: Operation, queue: Queue) -> bool:

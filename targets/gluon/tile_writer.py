@@ -16,7 +16,7 @@ from tilepipe.targets.gluon.copies import contiguous_axis
 from tilepipe.targets.gluon.layouts import Layout
 from tilepipe.targets.gluon.products import FMA, MMA, unit_of
 from tilepipe.targets.gpu.arithmetic import along, is_splat
-from tilepipe.targets.gpu.text import Expr, call, infix
+from tilepipe.targets.gpu.text import Expr, call, chain, infix
 from tilepipe.targets.gpu.writer import Bound, KernelWriter, mask_of, range_name
 
 # What each name needs, if the body uses it. Triton renamed some of these between 3.6 and 3.9.
@@ -143,9 +143,14 @@ class TileWriter(KernelWriter):
             for axis, size in zip(axes, op.window)
         ]
         pointers, bounds = self.window(op, ranges)
-        if not isinstance(op, tile.CopyOp) or op.condition is None:
+        conditions = [mask_of([bound]) for bound in bounds if bound.is_scalar]
+        if isinstance(op, tile.CopyOp) and op.condition is not None:
+            conditions.append(self.exprs[op.condition])
+        if not isinstance(op, tile.CopyOp) or not conditions:
             return pointers, f"mask={mask_of(bounds)}"
-        mask = self._conditional_mask(op, bounds, self.exprs[op.condition])
+        mask = self._conditional_mask(
+            op, [b for b in bounds if not b.is_scalar], chain("&", conditions)
+        )
         if (run := self.layouts.run(op)) > 1:
             runs = [run if axis == contiguous_axis(op) else 1 for axis in axes]
             mask = call("gl.max_constancy", mask, runs)
@@ -154,11 +159,11 @@ class TileWriter(KernelWriter):
     def _conditional_mask(self, op: tile.CopyOp, bounds: list[Bound], condition: Expr) -> Expr:
         """In a loop, one comparison for each copy. Joined by `&`, each further term would cost
         every copy two instructions in every iteration."""
-        moving = [bound for bound in bounds if not bound.is_fixed]
-        if len(moving) != 1 or moving[0].symbol != "<":
+        moving, *others = [bound for bound in bounds if not bound.is_fixed] or bounds[-1:]
+        if others or any(b.symbol != "<" and b.index == moving.index for b in bounds):
             return infix(mask_of(bounds), "&", condition)
-        index, limit = moving[0].index, call("gl.where", condition, moving[0].limit, 0)
-        if fixed := [bound for bound in bounds if bound.is_fixed]:
+        index, limit = moving.index, call("gl.where", condition, moving.limit, 0)
+        if fixed := [bound for bound in bounds if bound is not moving]:
             beyond = self.hoist("BEYOND", str(dtypes.INDEX_LIMIT), ": gl.constexpr")
             name = self.names.fresh(f"{self.arguments[op.array]}_outside")
             self.out.add(f"{name} = {call('gl.where', mask_of(fixed), 0, beyond)}")

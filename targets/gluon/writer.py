@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects import func, memref, scf
-from xdsl.ir import Block, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
@@ -13,7 +15,7 @@ from tilepipe.errors import Error
 from tilepipe.lowering.tiles import splat_of
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.layouts import Layout
-from tilepipe.targets.gluon.queues import CP_ASYNC, TMA_STORE
+from tilepipe.targets.gluon.queues import CP_ASYNC, TMA_STORE, WGMMA, is_wait_on
 from tilepipe.targets.gluon.tile_writer import TileWriter
 from tilepipe.targets.gpu.hazards import issuer_of
 from tilepipe.targets.gpu.text import Expr, call, infix, number
@@ -21,6 +23,8 @@ from tilepipe.targets.gpu.writer import TRITON_TYPES
 from tilepipe.targets.summary import size_in_bytes
 
 _PRODUCER_REGISTERS = 40
+_ANY_COUNT = 7
+"""A wait that leaves this many in flight is there only for its types."""
 
 
 class GluonWriter(TileWriter):
@@ -28,6 +32,8 @@ class GluonWriter(TileWriter):
         super().__init__(function, num_warps)
         self._sums: list[str] = []
         """The variables that wgmmas in flight are adding to."""
+        self._pending: set[str] = set()
+        """Those that have Gluon's type for a sum in flight, which a wait turns into a tensor."""
         self._factors: dict[Block | None, list[Expr]] = {}
         """What they read. Unless a wait names it, Triton may reuse its registers or memory."""
 
@@ -78,6 +84,9 @@ class GluonWriter(TileWriter):
             self.define(op.tile, self._in_layout(op.buffer, layout))
             return
         name = self.exprs[op.buffer]
+        if name.text in self._pending:
+            self.out.add(f"{name} = hopper.warpgroup_mma_wait({_ANY_COUNT}, deps=[{name}])")
+        self._pending.discard(name.text)
         self._sums.remove(name.text)
         if (held := self._sum_layout(op.buffer)) == layout:
             self.exprs[op.tile] = name
@@ -143,6 +152,7 @@ class GluonWriter(TileWriter):
             self.out.add(f"{(name := self.names.fresh(op.lhs.name_hint or 'factor'))} = {lhs}")
             lhs = Expr(name)
         self._factors.setdefault((issuer_of(op) or op).parent, []).extend((lhs, rhs))
+        self._pending.add(self.exprs[op.total].text)
         start = (issuer_of(op) or op).prev_op
         is_first = (
             isinstance(start, tile.WriteOp)
@@ -151,6 +161,27 @@ class GluonWriter(TileWriter):
         )
         arguments = [lhs, rhs, self.exprs[op.total], *["use_acc=False"] * is_first, "is_async=True"]
         self.out.add_call(f"{self.exprs[op.total]} = {self.use('hopper.warpgroup_mma')}", arguments)
+
+    def write(self, op: Operation) -> None:
+        """A variable keeps one type through a loop or a branch, so sums enter it in flight."""
+        if isinstance(op, scf.ForOp | scf.IfOp):
+            last = [
+                o for o in op.walk() if isinstance(o, tile.AccumulateOp) or is_wait_on(WGMMA, o)
+            ][-1:]
+            if last and (self._pending or isinstance(last[0], tile.AccumulateOp)):
+                self._mark_pending(self._sums)
+        super().write(op)
+
+    def write_block(self, block: Block) -> None:
+        at_entry = [name for name in self._sums if name in self._pending]
+        super().write_block(block)
+        if isinstance(block.parent_op(), scf.ForOp | scf.IfOp):
+            self._mark_pending(at_entry)
+
+    def _mark_pending(self, sums: Sequence[str]) -> None:
+        for name in (name for name in sums if name not in self._pending):
+            self.out.add(f"{name} = hopper.warpgroup_mma_init({name})")
+        self._pending.update(sums)
 
     # Synchronisation
 
@@ -169,6 +200,7 @@ class GluonWriter(TileWriter):
         elif op.queue.value.data == TMA_STORE.number:
             self._wait_for_stores(op, count)
         else:
+            self._pending.clear()
             factors = [] if count else self._factors.pop(op.parent, [])
             held = list(dict.fromkeys(factor.text for factor in factors))
             self.out.add_call(

@@ -59,6 +59,7 @@ class Bound:
     limit: Expr
     is_fixed: bool
     """It stays the same while the innermost loop around the access runs, or there is no loop."""
+    is_scalar: bool = False
 
 
 def mask_of(bounds: Sequence[Bound]) -> Expr:
@@ -134,7 +135,7 @@ class KernelWriter(ArithmeticWriter):
                 host = name if argument.type == INDEX else f"float({name})"
                 self.exprs[argument] = self.parameter(argument, "", None, type_, host)
         (grid,) = ops_of(self.function, tile.GridOp)
-        for op in code_before(grid, [value for op in grid.walk() for value in op.operands]):
+        for op in code_before(grid, [v for inner in grid.walk() for v in inner.operands]):
             self.write(op)
         self.write(grid)
 
@@ -255,13 +256,14 @@ class KernelWriter(ArithmeticWriter):
                 # Scaled apart, a negative offset and an index could each overflow.
                 index = offset if along is None else infix(offset, "+", along)
                 (corner if along is None else spread).append(scaled(index))
-                bounds += [Bound(index, ">=", number(0), fixed), Bound(index, "<", size, fixed)]
+                limits = ((">=", number(0)), ("<", size))
+                bounds += [Bound(index, *limit, fixed, along is None) for limit in limits]
                 continue
             is_zero = constant_of(value) == 0
             corner += [] if is_zero else [scaled(offset)]
             spread += [] if along is None else [scaled(along)]
             room = size if is_zero or along is None else infix(size, "-", offset)
-            bounds.append(Bound(along or offset, "<", room, fixed))
+            bounds.append(Bound(along or offset, "<", room, fixed, along is None))
         # Kept apart, the part that varies between threads is the same in every iteration.
         parts = [chain("+", terms) for terms in (corner, spread) if terms]
         return chain("+", [self.pointer(array), *parts]), bounds

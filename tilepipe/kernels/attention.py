@@ -24,7 +24,16 @@ def _start(rows: int, dim: int) -> tuple[Any, Any, Any]:
 
 @tp.kernel
 def flash_attention(
-    q: Any, k: Any, v: Any, out: Any, *, dim: int = 64, bm: int = 128, bn: int = 64, depth: int = 3
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    *,
+    dim: int = 64,
+    bm: int = 128,
+    bn: int = 64,
+    depth: int = 3,
+    num_warps: int = 8,
 ) -> None:
     """Causal attention on arrays of [batch, heads, length, size], with a size up to `dim`.
 
@@ -73,7 +82,7 @@ def paged_attention(
     *,
     dim: int = 64,
     page: int = 64,
-    depth: int = 4,
+    depth: int = 5,
 ) -> None:
     """Attention for one new token of each sequence, over a cache in pages.
 

@@ -127,11 +127,11 @@ def block_sparse_matmul(
     bm: int = 128,
     bn: int = 128,
     bk: int = 64,
-    depth: int = 4,
+    depth: int = 5,
 ) -> None:
     """`c = a @ b`, where block `(i, k)` of `a`, of `bm` by `bk`, is zero unless `present[i, k]`.
 
-    An absent block is not read. The flag takes the pipeline's first stage.
+    An absent block is not read. The flags are read two stages before the blocks.
     """
     assert a.shape[1] == b.shape[0]
     for i, j in tp.grid(tp.cdiv(c.shape[0], bm), tp.cdiv(c.shape[1], bn)):
