@@ -84,11 +84,11 @@ def _check_not_negative(op: Operation, *names: str) -> None:
 
 @irdl_op_definition
 class YieldOp(AbstractYieldOperation[Attribute]):
-    """Ends a `pipe.block` and gives its results."""
+    """Ends a `pipe.block`, or the consumer of `pipe.partitions`, and gives its results."""
 
     name = "pipe.yield"
 
-    traits = lazy_traits_def(lambda: (IsTerminator(), HasParent(BlockOp), Pure()))
+    traits = lazy_traits_def(lambda: (IsTerminator(), HasParent(BlockOp, PartitionsOp), Pure()))
 
 
 @irdl_op_definition
@@ -445,19 +445,25 @@ class ReleaseOp(IRDLOperation):
 class PartitionsOp(IRDLOperation):
     """Runs its regions at the same time: one on the block's threads, one on a warp of its own.
 
-    Only barriers order the two. It ends when both have.
+    Only barriers order the two. It ends when both have, with what the consumer yields.
     """
 
     name = "pipe.partitions"
 
+    outputs = var_result_def()
     consumer = region_def("single_block")
     producer = region_def("single_block")
 
     traits = traits_def(NoTerminator(), RecursiveMemoryEffect())
-    assembly_format = "$consumer `fed_by` $producer attr-dict"
+    assembly_format = "$consumer `fed_by` $producer attr-dict (`:` type($outputs)^)?"
 
-    def __init__(self, consumer: Region, producer: Region) -> None:
-        super().__init__(regions=[consumer, producer])
+    def __init__(self, consumer: Region, producer: Region, types: Sequence[Attribute]) -> None:
+        super().__init__(result_types=[types], regions=[consumer, producer])
+
+    def verify_(self) -> None:
+        last = self.consumer.block.last_op
+        if (last.operand_types if isinstance(last, YieldOp) else ()) != self.result_types:
+            raise VerifyException("the consumer must yield one value of each result type")
 
 
 @irdl_op_definition

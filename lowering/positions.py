@@ -106,9 +106,11 @@ class _Carrier:
                 continue
             base, start = ahead
             if start >= 0 and (position := positions.get(_Position(size, base, start % size))):
-                lap = self._carry(
-                    "lap", self._outside.floor_divide(self._outside.add(base or 0, start), size)
-                )
+                first: Index = start // size
+                if base is not None:
+                    trip = self._outside.value(self._outside.add(base, start))
+                    first = self._outside.result(arith.DivSIOp(trip, self._outside.value(size)))
+                lap = self._carry("lap", first)
                 self._give_next(self._unless_last(position, size, lap, self._builder.add(lap, 1)))
                 Rewriter.replace_op(op, [], [lap])
 

@@ -22,7 +22,7 @@ class PredicateCopies(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, guard: scf.IfOp, rewriter: PatternRewriter, /) -> None:
         body = guard.true_region
-        if guard.false_region.blocks or not all(map(_can_always_run, body.walk())):
+        if guard.false_region.blocks or not all(map(can_always_run, body.walk())):
             return
         for copy in ops_of(guard, tile.CopyOp):
             conditional = tile.CopyOp(copy.array, copy.offsets, copy.buffer, condition=guard.cond)
@@ -37,7 +37,7 @@ class PredicateCopies(RewritePattern):
         rewriter.erase(guard)
 
 
-def _can_always_run(op: Operation) -> bool:
+def can_always_run(op: Operation) -> bool:
     if isinstance(op, tile.CopyOp):
         # A skipped copy may still write its buffer, so that must be this iteration's own slot.
         return op.condition is None and isinstance(op.buffer.owner, pipe.SlotOp)

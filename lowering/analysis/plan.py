@@ -65,10 +65,27 @@ class LoopPlan:
             count = versions[buffer] = _ring_size(buffer, lifetimes)
             if lifetimes.is_asynchronous:
                 reuse = memory_edges(body, buffer, found, _reuse(count, Overlap.of(loop)))
-                edges += [edge for edge in reuse if edge.distance]
+                edges += _without_implied(list(reuse))
             elif len({schedule.stages[access.component] for access in found}) == 1:
                 scratch.add(buffer)
         return LoopPlan(body, schedule, queues, versions, edges, frozenset(scratch))
+
+
+def _without_implied(edges: Sequence[Edge]) -> list[Edge]:
+    """The edges between users of a slot, but for a write that follows the last write anyway,
+    through one of its readers."""
+    within = {(edge.source, edge.target) for edge in edges if not edge.distance}
+    carried = [edge for edge in edges if edge.distance]
+    readers: dict[int, list[int]] = {}
+    for edge in carried:
+        if edge.accesses is not None and not edge.accesses[0].writes:
+            readers.setdefault(edge.target, []).append(edge.source)
+    return [
+        edge
+        for edge in carried
+        if not (edge.accesses is not None and edge.accesses[0].writes)
+        or not any((edge.source, reader) in within for reader in readers.get(edge.target, ()))
+    ]
 
 
 def _reuse(versions: int, overlap: Overlap) -> Callable[[Footprint, Footprint], int | None]:

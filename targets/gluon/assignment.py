@@ -22,8 +22,8 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.disjoint_set import DisjointSet
 
-from tilepipe.dialects import tile
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import ops_of, yielded_for
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.copies import FULL_WIDTH, access_width, contiguous_axis
@@ -164,6 +164,8 @@ class Assignment:
 def _alike(op: Operation) -> Iterator[Sequence[SSAValue]]:
     if _is_elementwise(op):
         yield (*op.operands, *op.results)
+    elif isinstance(op, pipe.PartitionsOp):
+        yield from ((result, yielded_for(result)) for result in op.results)
     elif isinstance(op, tile.DotOp):
         yield op.addend, op.result
     elif isinstance(op, scf.ForOp | scf.IfOp) and op.results:

@@ -17,7 +17,7 @@ from tilepipe.dialects.builder import FoldingBuilder, constant_of
 from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.unrolling import unroll_twice
-from tilepipe.targets.gluon.products import buffer_holding, buffer_under, unit_of
+from tilepipe.targets.gluon.products import FMA, buffer_holding, buffer_under, unit_of
 from tilepipe.targets.gluon.queues import WGMMA, is_wait_on
 from tilepipe.targets.gpu.arithmetic import is_splat
 
@@ -36,15 +36,16 @@ def _is_wgmma(op: Operation) -> bool:
 
 
 def _computes_ahead(loop: scf.ForOp) -> bool:
-    """Whether a product is in flight while its result from the last trip is used. Moving the one's
-    registers to the other's would make ptxas wait for every wgmma; unrolled, they swap roles."""
+    """Whether a product starts before its result from the last trip is used. Moving the one's
+    registers to the other's costs time, and makes ptxas wait for every wgmma. Unrolled, they swap
+    roles instead."""
     body = loop.body.block
     positions = {op: position for position, op in enumerate(body.ops)}
     assert body.last_op is not None
     return any(
         positions.get(use.operation, -1) > positions[dot]
         for old, new in zip(body.args[1:], body.last_op.operands)
-        if isinstance(dot := new.owner, Operation) and dot in positions and _is_wgmma(dot)
+        if isinstance(dot := new.owner, tile.DotOp) and dot in positions and unit_of(dot) != FMA
         for use in old.uses
     )
 

@@ -14,11 +14,11 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.builder import enclose
 from tilepipe.dialects.locations import describe_op, place_of
 from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import ScheduleError
-from tilepipe.lowering.analysis.effects import written_buffers
+from tilepipe.lowering.analysis.effects import is_buffer, is_pure, written_buffers
 from tilepipe.lowering.persistence import continue_trips, control_flow_around, hoist_rings
 from tilepipe.lowering.rewriting import pipelined_loops
 from tilepipe.lowering.slicing import Slice
@@ -64,14 +64,10 @@ def partition(grid: tile.GridOp, feeds: Sequence[Feed]) -> None:
         _release_after_last_reader(feed, empty)
         rings += [*feed.rings, empty.ring]
 
-    consumer = Block()
-    for op in list(body.ops):
-        op.detach()
-        consumer.add_op(op)
-    partitions = FoldingBuilder(InsertPoint.at_end(body), grid.location).insert(
-        pipe.PartitionsOp(Region(consumer), Region(Block()))
-    )
+    fed = [op for op in body.ops if any(op.is_ancestor(feed.loop) for feed in feeds)]
+    partitions = _enclose_consumer(body, fed[-1], rings)
     hoist_rings(rings, partitions)
+    consumer = partitions.consumer.block
     awaits = [op for wait in waits for op in ops_of(wait, pipe.AwaitOp)]
     producer = Slice(consumer, [*_copies(feeds), *awaits]).copy()
     Rewriter.inline_block(producer, InsertPoint.at_end(partitions.producer.block))
@@ -81,6 +77,27 @@ def partition(grid: tile.GridOp, feeds: Sequence[Feed]) -> None:
         _start_at_stage_zero(loop)
         if any(op.ring in rings for op in loop.body.ops if isinstance(op, pipe.SlotOp)):
             continue_trips(loop)
+
+
+def _enclose_consumer(body: Block, last: Operation, rings: Sequence[SSAValue]) -> pipe.PartitionsOp:
+    """Up to the `last` pipeline, and the last use of a buffer from before it. The work after that
+    stays outside, where it can reuse the rings' memory."""
+    ops = [
+        op for op in body.ops if not any(value in rings for value in (*op.results, *op.operands))
+    ]
+    positions = {op: position for position, op in enumerate(ops)}
+    end = positions[last]
+    for position, op in enumerate(ops):
+        for use in (use for value in filter(is_buffer, op.results) for use in value.uses):
+            user = body.find_ancestor_op_in_block(use.operation)
+            if position <= end and user in positions:
+                end = max(end, positions[user])
+    first = next(position for position, op in enumerate(ops) if not is_pure(op))
+    block = enclose(ops[first : end + 1], InsertPoint.after(ops[end]))
+    partitions = pipe.PartitionsOp(block.detach_region(0), Region(Block()), block.result_types)
+    partitions.location = last.location
+    Rewriter.replace_op(block, partitions)
+    return partitions
 
 
 def _release_after_last_reader(feed: Feed, empty: pipe.SlotOp) -> None:

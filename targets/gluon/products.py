@@ -46,7 +46,9 @@ def choose_units(root: Operation, warps: int) -> None:
         else:
             unit, text = WGMMA.name, "wgmma, waited for by the first work that needs it"
             if tile.is_tile(dot.rhs):
-                _share_right_factor(dot)
+                _share_factor(dot, 1)  # A wgmma reads it only from shared memory.
+        if unit == MMA and tile.shape_of(dot.lhs)[0] < 16 * warps and _follows_a_product(dot.lhs):
+            _share_factor(dot, 0)  # Its rows are split between warps, and each needs them whole.
         dot.unit = StringAttr(unit)
         note(dot, text)
 
@@ -60,10 +62,21 @@ def _is_computed(value: SSAValue) -> bool:
     )
 
 
-def _share_right_factor(dot: tile.DotOp) -> None:
-    """A wgmma reads it only from shared memory."""
-    builder = FoldingBuilder(InsertPoint.before(dot), dot.location)
-    dot.operands[1] = buffer_holding(builder, dot.rhs, tile.SHARED, dot.rhs.name_hint or "factor")
+def _follows_a_product(value: SSAValue) -> bool:
+    shape, seen, pending = tile.shape_of(value), set[SSAValue](), [value]
+    while pending:
+        if isinstance(op := (value := pending.pop()).owner, tile.DotOp):
+            return True
+        if isinstance(op, Operation) and value not in seen:
+            seen.add(value)
+            sources = [yielded_for(value)] if op.regions else op.operands
+            pending += [v for v in sources if tile.is_tile(v) and tile.shape_of(v) == shape]
+    return False
+
+
+def _share_factor(dot: tile.DotOp, index: int) -> None:
+    builder, factor = FoldingBuilder(InsertPoint.before(dot), dot.location), dot.operands[index]
+    dot.operands[index] = buffer_holding(builder, factor, tile.SHARED, factor.name_hint or "factor")
 
 
 def buffer_holding(

@@ -256,11 +256,23 @@ class GluonWriter(TileWriter):
     def pipe_partitions(self, op: pipe.PartitionsOp) -> None:
         consumer = self.write_partition("consumer", op.consumer.block)
         producer = self.write_partition("producer", op.producer.block)
-        self.out.add("gl.warp_specialize(")
+        results = "".join(f"{self.variable(result)}, " for result in op.results)
+        self.out.add(f"{results}{'= ' * bool(results)}gl.warp_specialize(")
         self.out.add(f"    [{consumer},")
         self.out.add(f"     {producer}],")
         self.out.add(f"    [1], [{_PRODUCER_REGISTERS}],")
         self.out.add(")")
+
+    def pipe_yield(self, op: pipe.YieldOp) -> None:
+        partitions = op.parent_op()
+        assert partitions is not None
+        pairs = zip(op.operands, partitions.results)
+        if results := [self._as_tensor(value, like) for value, like in pairs]:
+            self.out.add(f"return {', '.join(map(str, results))},")
+
+    def _as_tensor(self, value: SSAValue, like: SSAValue) -> Expr:
+        expr = self.operand_like(value, like)
+        return expr if tile.is_tile(value) else call("gl.to_tensor", expr)
 
     def pipe_await(self, op: pipe.AwaitOp) -> None:
         self.out.add_call("hopper.mbarrier.wait", [self.exprs[op.barrier], self.exprs[op.parity]])

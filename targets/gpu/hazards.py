@@ -14,7 +14,7 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.queries import ancestors
 from tilepipe.lowering.analysis.accesses import indices_of
-from tilepipe.lowering.analysis.effects import touches_of, written_buffers
+from tilepipe.lowering.analysis.effects import is_pure, touches_of, written_buffers
 from tilepipe.lowering.analysis.overlap import Overlap
 from tilepipe.lowering.analysis.spans import SpanAnalysis
 
@@ -56,10 +56,13 @@ def issuer_of(op: Operation) -> pipe.AsyncOp | pipe.SignalOp | None:
 def sync_before(op: Operation, *, engines: bool = False) -> None:
     """Make the block's threads meet before `op`, or before the asynchronous work that it is in."""
     op = issuer_of(op) or op
-    syncs = [near for near in (op.prev_op, op) if isinstance(near, pipe.SyncOp)]
+    last = op.prev_op
+    while last is not None and is_pure(last):
+        last = last.prev_op
+    syncs = [near for near in (last, op) if isinstance(near, pipe.SyncOp)]
     if not any(sync.engines is not None or not engines for sync in syncs):
-        if isinstance(op.prev_op, pipe.SyncOp):
-            Rewriter.erase_op(op.prev_op)
+        if isinstance(last, pipe.SyncOp) and last is op.prev_op:
+            Rewriter.erase_op(last)
         FoldingBuilder(InsertPoint.before(op), op.location).insert(pipe.SyncOp(engines=engines))
 
 

@@ -13,10 +13,12 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import INDEX, constant_of
 from tilepipe.dialects.locations import place_of
-from tilepipe.dialects.queries import ancestors, ops_of
+from tilepipe.dialects.queries import ancestors, ops_of, yielded_for
 from tilepipe.errors import Error
+from tilepipe.lowering.analysis.effects import is_pure
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.lowering.analysis.spans import SpanAnalysis
+from tilepipe.lowering.predicates import can_always_run
 from tilepipe.targets.gpu.arithmetic import ArithmeticWriter
 from tilepipe.targets.gpu.prepare import BAND
 from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, Parameter
@@ -304,11 +306,27 @@ class KernelWriter(ArithmeticWriter):
         place = named("place_in_band", infix(block, "-", infix(top, "*", columns)))
         return [infix(top, "+", infix(place, "%", height)), infix(place, "//", height)]
 
-    def memref_load(self, op: memref.LoadOp) -> None:
+    def scf_if(self, op: scf.IfOp) -> None:
+        """A guard on a scalar load becomes its mask, which keeps a loop one basic block."""
+        *indexing, load = [op, *op.true_region.ops][:-1]
+        if (
+            isinstance(load, memref.LoadOp)
+            and all(is_pure(inner) and can_always_run(inner) for inner in indexing[1:])
+            and list(map(yielded_for, op.results)) == [load.res]
+            and constant_of(list(op.false_region.ops)[-1].operands[0]) == 0
+            and all(isinstance(o, arith.ConstantOp | scf.YieldOp) for o in op.false_region.ops)
+        ):
+            for inner in indexing[1:]:
+                self.write(inner)
+            self.memref_load(load, self.exprs[op.cond])
+            self.exprs[op.results[0]] = self.exprs[load.res]
+        else:
+            super().scf_if(op)
+
+    def memref_load(self, op: memref.LoadOp, *conditions: Expr) -> None:
         pointer, bounds = self.locate(op, op.memref, op.indices, ())
-        self.define_call(
-            op.res, f"{self.language}.load", [pointer, f"mask={mask_of(bounds)}", "other=0"]
-        )
+        mask = chain("&", [mask_of(bounds), *conditions])
+        self.define_call(op.res, f"{self.language}.load", [pointer, f"mask={mask}", "other=0"])
 
     def memref_store(self, op: memref.StoreOp) -> None:
         pointer, bounds = self.locate(op, op.memref, op.indices, ())
