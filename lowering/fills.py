@@ -28,7 +28,7 @@ class FillAtUsers(RewritePattern):
             return
         for use, transposed in uses:
             builder, loaded = TileBuilder.before(use.operation), use.operation.operands[use.index]
-            fill = builder.result(arith.ConstantOp(load.fill))
+            fill = load.fill.value.data
             inside = self._inside(builder, load, transposed)
             use.operation.operands[use.index] = builder.where(inside, loaded, fill)
         load.fill = None

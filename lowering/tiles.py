@@ -43,6 +43,8 @@ class TileBuilder(FoldingBuilder):
         if isinstance(value, SSAValue):
             return self.spread(value, tile.shape_of(model))
         element: Any = tile.element_of(model)
+        if element == tile.ELEMENTS["uint8"]:  # arith has no unsigned constants.
+            return self.like(self.cast(self.value(int(value), i32), element), model)
         is_float = isinstance(element, AnyFloat)
         number = FloatAttr(value, element) if is_float else IntegerAttr(int(value), element)
         return self.like(self.result(arith.ConstantOp(number)), model)

@@ -30,7 +30,12 @@ from tilepipe.targets.gluon.fences import insert_fences
 from tilepipe.targets.gluon.lone_copies import delay_waits
 from tilepipe.targets.gluon.overlap import overlap_products
 from tilepipe.targets.gluon.partitions import obstacle_to_partitions, partition
-from tilepipe.targets.gluon.products import LeaveProductsInFlight, choose_units, suits_wgmma
+from tilepipe.targets.gluon.products import (
+    LeaveProductsInFlight,
+    choose_units,
+    keep_small_factors,
+    suits_wgmma,
+)
 from tilepipe.targets.gluon.queues import TMA, has_queue
 from tilepipe.targets.gluon.slices import resolve_slices
 from tilepipe.targets.gluon.stores import shared_memory_if_all_live, store_by_tma
@@ -81,6 +86,7 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     resolve_slices(module)
     apply_pattern(CarryPositions(), module)
     finish(module)
+    keep_small_factors(module, num_warps)
     delay_waits(module)
     overlap_products(module)
     insert_fences(module)

@@ -12,11 +12,14 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.queries import ops_of, yielded_for
 from tilepipe.lowering.analysis.body import is_loose
+from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.queues import WGMMA, has_queue
-from tilepipe.targets.summary import note
+from tilepipe.targets.summary import note, size_in_bytes
 
 MMA, FMA = "mma", "fma"
+_SMALL_FACTOR_BYTES = 4096
+"""That is 32 registers, if every warp needs all of it."""
 
 
 def unit_of(op: tile.ProductOp) -> str:
@@ -77,6 +80,23 @@ def _follows_a_product(value: SSAValue) -> bool:
 def _share_factor(dot: tile.DotOp, index: int) -> None:
     builder, factor = FoldingBuilder(InsertPoint.before(dot), dot.location), dot.operands[index]
     dot.operands[index] = buffer_holding(builder, factor, tile.SHARED, factor.name_hint or "factor")
+
+
+def keep_small_factors(root: Operation, warps: int) -> None:
+    """Read a short left factor once, before a loop that leaves it alone."""
+    for dot in ops_of(root, tile.DotOp):
+        loop, buffer = dot.parent_op(), dot.lhs.owner
+        if (
+            unit_of(dot) == MMA
+            and isinstance(loop, scf.ForOp)
+            and isinstance(buffer, memref.AllocOp)
+            and not loop.is_ancestor(buffer)
+            and dot.lhs not in written_buffers(loop)
+            and tile.shape_of(dot.lhs)[0] < 16 * warps
+            and size_in_bytes(dot.lhs) <= _SMALL_FACTOR_BYTES
+        ):
+            builder = FoldingBuilder(InsertPoint.before(loop), dot.location)
+            dot.operands[0] = builder.result(tile.ReadOp(dot.lhs), dot.lhs.name_hint)
 
 
 def buffer_holding(

@@ -148,6 +148,8 @@ class TileWriter(KernelWriter):
             conditions.append(self.exprs[op.condition])
         if not isinstance(op, tile.CopyOp) or not conditions:
             return pointers, f"mask={mask_of(bounds)}"
+        if all(bound.is_scalar for bound in bounds):
+            return pointers, f"mask={chain('&', conditions)}"
         mask = self._conditional_mask(
             op, [b for b in bounds if not b.is_scalar], chain("&", conditions)
         )

@@ -17,6 +17,7 @@ from tilepipe.dialects.queries import ancestors, ops_of, yielded_for
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.effects import is_pure
 from tilepipe.lowering.analysis.integers import IndexAnalysis
+from tilepipe.lowering.analysis.preconditions import asserted_sizes
 from tilepipe.lowering.analysis.spans import SpanAnalysis
 from tilepipe.lowering.predicates import can_always_run
 from tilepipe.targets.gpu.arithmetic import ArithmeticWriter
@@ -65,7 +66,8 @@ class Bound:
 
 
 def mask_of(bounds: Sequence[Bound]) -> Expr:
-    return chain("&", [infix(bound.index, bound.symbol, bound.limit) for bound in bounds])
+    terms = [infix(bound.index, bound.symbol, bound.limit) for bound in bounds]
+    return chain("&", terms) if terms else Expr("True")
 
 
 def code_before(
@@ -110,6 +112,7 @@ class KernelWriter(ArithmeticWriter):
         self.num_warps = num_warps
         self.options = {"num_warps": num_warps, **LAUNCH_OPTIONS}
         self.index_facts = IndexAnalysis()
+        self._sizes = asserted_sizes(function)
         self.preamble = Lines(depth=1)
         """Definitions at the top of the function."""
         self.arguments: dict[SSAValue, str] = {
@@ -235,6 +238,7 @@ class KernelWriter(ArithmeticWriter):
             )
         facts = tile.ArrayFacts.of(array)
         steps: list[Expr | None] = [None] * (len(offsets) - len(ranges)) + list(ranges)
+        widths = [1] * (len(offsets) - len(ranges)) + list(getattr(op, "window", ()))
         corner, spread, bounds = list[Expr](), list[Expr](), list[Bound]()
         for axis, (value, along) in enumerate(zip(offsets, steps)):
             offset, size, stride = (
@@ -264,6 +268,9 @@ class KernelWriter(ArithmeticWriter):
             is_zero = constant_of(value) == 0
             corner += [] if is_zero else [scaled(offset)]
             spread += [] if along is None else [scaled(along)]
+            start, known = constant_of(value), self._sizes.get((array, axis), 0)
+            if start is not None and start + widths[axis] <= known:
+                continue
             room = size if is_zero or along is None else infix(size, "-", offset)
             bounds.append(Bound(along or offset, "<", room, fixed, along is None))
         # Kept apart, the part that varies between threads is the same in every iteration.

@@ -75,7 +75,9 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
 
 
 def _loses_async_copies(loop: scf.ForOp) -> bool:
-    loads = (load for load in ops_of(loop, tile.LoadOp) if load.device is None)
+    loads = (
+        load for load in ops_of(loop, tile.LoadOp) if not (load.device and load.device.scope_name)
+    )
     return bool(chip_of(loop).option("queues")) and any(loads)
 
 
@@ -129,7 +131,7 @@ def _triton_can_pipeline(loop: scf.ForOp, revisited: Collection[SSAValue]) -> bo
             or (isinstance(op, memref.LoadOp | memref.StoreOp) and op.memref in revisited)
             or (isinstance(op, pipe.BlockOp) and (op.stage, op.order) != (None, None))
             or (isinstance(op, tile.WindowOp) and op.array in revisited)
-            or (isinstance(op, tile.LoadOp) and op.device is not None)
+            or (isinstance(op, tile.LoadOp) and op.device is not None and op.device.scope_name)
         ):
             return False
     return True
