@@ -116,7 +116,20 @@ def _reduction(name):
 
 for _name in ("max", "min", "any", "all", "argmax", "argmin"):
     setattr(Tile, _name, _reduction(_name))
-for _name in "add sub mul truediv floordiv mod and or xor lshift rshift pow".split():
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+    "pow",
+]:
     setattr(Tile, f"__i{_name}__", _in_place(_name))
 
 

@@ -86,13 +86,13 @@ def values_of(dtype):
     return np.array([-(2**31), -128, -1, 0, 1, 3, 33, 127]).astype(dtype)
 
 
-OPERATORS = "+ - * / // % & | ^ << >> < >= == !=".split()
+OPERATORS = ["+", "-", "*", "/", "//", "%", "&", "|", "^", "<<", ">>", "<", ">=", "==", "!="]
 
 
-@pytest.mark.parametrize(("left", "right"), itertools.combinations_with_replacement(DTYPES, 2))
+@pytest.mark.parametrize(("left", "right"), [*itertools.combinations_with_replacement(DTYPES, 2)])
 def test_every_operator_on_every_pair_of_dtypes(left, right):
     is_float = "float" in left + right
-    symbols = [s for s in OPERATORS if not (is_float and s in "& | ^ << >>".split())]
+    symbols = [s for s in OPERATORS if not (is_float and s in ["&", "|", "^", "<<", ">>"])]
     symbols = [s for s in symbols if (left, right, s) != ("bool", "bool", "-")]
     forms = [f"(x {s} y)" for s in symbols] + ["tp.maximum(x, y)", "tp.where(x > y, x, y)"]
     lines = ["x, y = tp.load(a, 0, 8)[:, None], tp.load(b, 0, 8)"]
@@ -224,6 +224,13 @@ STATEMENTS = {
         for k in range(n):
             unused = unused + row if k else row
         out[0, 0] = n
+    """,
+    "scalars of two types keep their values": """
+        small, best = t[3].astype(tp.int8), -1e30
+        for k in range(n):
+            best = max(best, x[0, k])
+        out[0, 0], out[0, 1] = best, max(small, n * 100)
+        out[0, 2], out[0, 3] = small if n < 2 else n * 100, x[0, 0] if n < 2 else 0.1
     """,
     "an early return": """
         if n > 2:

@@ -19,6 +19,7 @@ from tilepipe.frontend.values import (
     check_numeric,
     common_kind,
     describe,
+    in_python,
     is_array,
     is_in_ir,
     is_tile,
@@ -35,7 +36,7 @@ MATH: dict[str, Callable[[Any], Any]] = {
     "sqrt": np.sqrt,
     "tanh": np.tanh,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "sigmoid": lambda x: 1 / (1 + 1 / np.exp(x)),
 }
 """What each function gives for a compile-time number."""
 
@@ -109,7 +110,7 @@ def extremum(emit: Emitter, name: str, a: Any, b: Any) -> Any:
     check_numeric(f"tp.{name}", a, b)
     if is_in_ir(a) or is_in_ir(b):
         return binary(emit, name, a, b)
-    return _as_given(getattr(np, name)(a, b), a, b)
+    return _as_given(in_python(getattr(np, name), a, b), a, b)
 
 
 def function(emit: Emitter, name: str, value: Any) -> Any:
@@ -118,7 +119,7 @@ def function(emit: Emitter, name: str, value: Any) -> Any:
     kind = kind_of(value)
     if not is_in_ir(value):
         with np.errstate(all="ignore"):
-            return _as_given(MATH[name](float(value) if kind.is_weak else value), value)
+            return _as_given(MATH[name](in_python(float, value) if kind.is_weak else value), value)
     if kind.sort != FLOAT:
         kind = replace(kind, dtype=FLOAT if kind.is_weak or kind.dtype == INT else "float16")
     x = emit.operand(value, kind.dtype)
@@ -131,7 +132,7 @@ def function(emit: Emitter, name: str, value: Any) -> Any:
 def where(emit: Emitter, condition: Any, a: Any, b: Any) -> Any:
     check_numeric("tp.where", condition, a, b)
     if not any(map(is_in_ir, (condition, a, b))):
-        return _as_given(np.where(condition, a, b)[()], a, b)
+        return _as_given(in_python(np.where, condition, a, b)[()], a, b)
     kind = common_kind(kind_of(a), kind_of(b))
     if shape := common_kind(kind, kind_of(condition)).shape:
         kind = Kind(kind.dtype, shape)
@@ -158,4 +159,5 @@ def truth(emit: Emitter, value: Any) -> Operand:
 
 def _as_given(result: Any, *numbers: Any) -> Any:
     """A function of Python's numbers gives one."""
-    return result.item() if all(kind_of(number).is_weak for number in numbers) else result
+    is_weak = all(kind_of(number).is_weak for number in numbers)
+    return np.asarray(result).item() if is_weak else result

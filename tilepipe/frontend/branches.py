@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from tilepipe.errors import Error
 from tilepipe.frontend.emitter import Emitter, labelled, rounded
 from tilepipe.frontend.observations import snapshot
 from tilepipe.frontend.values import (
+    BOOL,
+    SORTS,
     Kind,
     Typed,
     Unusable,
@@ -75,7 +77,7 @@ class Facts:
             return self._numbers.setdefault(form, len(self._numbers))
         return self._numbers.setdefault(key, len(self._numbers))
 
-    @contextmanager
+    @contextlib.contextmanager
     def assuming(self, fact: Fact) -> Iterator[None]:
         saved, self.holding = self.holding, self.holding | {fact}
         try:
@@ -102,12 +104,24 @@ def is_inside(value: Any, block: Block) -> bool:
     return isinstance(held, SSAValue) and block.is_ancestor(held.owner)
 
 
-def meeting_kind(a: Kind, b: Kind) -> Kind | None:
-    """The kind that can stand for both. A number gives way, and a dtype or a shape does not."""
-    if len({a.shape, b.shape} - {()}) > 1:
-        return None
-    kind = common_kind(a, b)
-    return kind if all(x.is_weak or x.dtype == kind.dtype for x in (a, b)) else None
+def meeting_kind(a: Any, b: Any) -> Kind | None:
+    """The kind that can stand for both. Scalars keep their values, and tiles their kind."""
+    kinds = kind_of(a), kind_of(b)
+    if all(kind.shape for kind in kinds):
+        return kinds[0] if kinds[0] == kinds[1] else None
+    kind = common_kind(*kinds)
+    if kind.shape:
+        return kind if all(x.is_weak or x.dtype == kind.dtype for x in kinds) else None
+    is_exact = kind.dtype in SORTS or all(_fits(x, kind.dtype) for x in (a, b))
+    return kind if is_exact else Kind(kind.sort)
+
+
+def _fits(value: Any, dtype: str) -> bool:
+    if not kind_of(value).is_weak or kind_of(value).dtype == BOOL:
+        return True
+    with contextlib.suppress(Error):
+        return not is_in_ir(value) and rounded(value, dtype) == value
+    return False
 
 
 def placeholder(emit: Emitter, like_value: SSAValue) -> SSAValue:
@@ -142,7 +156,7 @@ class Branch:
         elif all(map(is_numeric, given)):
             if len(given) == 1 and not any(is_inside(given[0], arm) for arm in self.arms):
                 return lambda: given[0]
-            if kind := meeting_kind(kind_of(given[0]), kind_of(given[-1])):
+            if kind := meeting_kind(given[0], given[-1]):
                 return self._meet_numbers(a, b, kind)
         elif isinstance(given[0], str | None) and given[0] == given[-1]:
             return lambda: given[0]

@@ -17,10 +17,10 @@ import numpy as np
 from tilepipe import language
 from tilepipe.errors import Error
 from tilepipe.frontend import library, tiles
-from tilepipe.frontend.expressions import ExpressionEvaluator, in_python
+from tilepipe.frontend.expressions import ExpressionEvaluator
 from tilepipe.frontend.scopes import Scope
 from tilepipe.frontend.source import FunctionSource, assigned_names
-from tilepipe.frontend.values import RunTime, describe, is_in_ir, is_run_time
+from tilepipe.frontend.values import RunTime, describe, in_python, is_in_ir, is_run_time
 
 _HEADERS: dict[object, str] = {
     language.grid: "for",

@@ -21,7 +21,7 @@ from tilepipe.frontend.emitter import PREDICATES
 from tilepipe.frontend.observations import is_plain
 from tilepipe.frontend.scopes import LimitError, Scope, Trace
 from tilepipe.frontend.source import as_definition, assigned_names
-from tilepipe.frontend.values import describe, is_array, is_in_ir, is_run_time, is_tile
+from tilepipe.frontend.values import describe, in_python, is_array, is_in_ir, is_run_time, is_tile
 
 _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.Add: ("+", operator.add),
@@ -335,13 +335,3 @@ class ExpressionEvaluator(ABC):
             if isinstance(node, ast.BoolOp):
                 return self.truth(self._short_circuit(node.op, node.values, self.condition))
             return self.truth(self._evaluate(node))
-
-
-def in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run the user's compile-time Python; what it raises is an error in their kernel."""
-    try:
-        return function(*args, **kwargs)
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(f"{type(error).__name__}: {error}") from error

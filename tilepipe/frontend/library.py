@@ -15,6 +15,7 @@ from tilepipe.dialects import tile
 from tilepipe.dialects.builder import Index, constant_of
 from tilepipe.errors import Error, suggestion
 from tilepipe.frontend import arithmetic, arrays, tiles, values
+from tilepipe.frontend.branches import meeting_kind
 from tilepipe.frontend.emitter import Emitter
 from tilepipe.frontend.values import (
     FLOAT,
@@ -22,7 +23,6 @@ from tilepipe.frontend.values import (
     Kind,
     RunTime,
     Typed,
-    common_kind,
     describe,
     is_array,
     is_in_ir,
@@ -135,14 +135,13 @@ def _extremum(emit: Emitter, name: str, *given: Any) -> Any:
     def choose(best: Any, other: Any) -> Any:
         if not is_in_ir(best) and not is_in_ir(other):
             return (max if name == "maximum" else min)(best, other)
-        kind = common_kind(kind_of(best), kind_of(other))
+        kind = meeting_kind(best, other)
+        assert kind is not None
+        a, b = (emit.operand(x, kind.dtype) for x in (best, other))
         if kind.sort == INT:
-            # Python compares the two as they are, so a bound need not fit the other's dtype.
-            return emit.convert(
-                emit.apply(name, *(emit.operand(x, INT) for x in (best, other))), kind
-            )
-        wins = arithmetic.binary(emit, ">" if name == "maximum" else "<", other, best)
-        return arithmetic.where(emit, wins, other, best)
+            return emit.convert(emit.apply(name, a, b), kind)
+        wins = emit.compare(">" if name == "maximum" else "<", b, a)
+        return emit.convert(emit.select(wins, b, a), kind)
 
     operands = given[0] if len(given) == 1 and isinstance(given[0], tuple | list) else given
     if not all(map(values.is_scalar, operands)) or (operands is given and len(given) < 2):

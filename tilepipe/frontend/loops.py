@@ -19,12 +19,20 @@ from tilepipe.frontend import library, values
 from tilepipe.frontend.branches import meeting_kind
 from tilepipe.frontend.calls import bind_to
 from tilepipe.frontend.emitter import labelled
-from tilepipe.frontend.expressions import in_python
 from tilepipe.frontend.library import Range
 from tilepipe.frontend.scopes import LimitError
 from tilepipe.frontend.source import assigned_names, changed_lists
 from tilepipe.frontend.statements import LEAVES, RETURNS, SKIPS, StatementTracer
-from tilepipe.frontend.values import Kind, Unusable, describe, give_name, is_numeric, kind_of, like
+from tilepipe.frontend.values import (
+    Kind,
+    Unusable,
+    describe,
+    give_name,
+    in_python,
+    is_numeric,
+    kind_of,
+    like,
+)
 
 MAX_UNROLLED_RANGE = 64
 
@@ -280,14 +288,11 @@ def _widen(name: str, kind: Any, first: Any, last: Any) -> Any:
     if not isinstance(kind, Kind):
         if isinstance(last, tuple | list) and len(last) == len(kind):
             return like(kind, [_widen(name, *each) for each in zip(kind, first, last)])
-    elif is_numeric(last):
-        met = meeting_kind(kind, kind_of(last))
-        if met is None and kind_of(first).is_weak:
-            # It may widen in steps, as when it meets another number that has become a tile.
-            met = values.common_kind(kind, kind_of(last))
-            met = met if met == kind_of(last) else None
-        if met is not None:
-            return met
+    elif is_numeric(last) and (met := meeting_kind(first, last)):
+        # It may widen in steps, as when it meets another number that has become a tile.
+        wider = values.common_kind(kind, met)
+        if wider == met or not wider.shape:
+            return wider
     raise Error(
         f"`{name}` enters this loop as {describe(first)} and becomes {describe(last)}; "
         "start it with that shape and dtype"

@@ -18,13 +18,14 @@ from tilepipe.errors import Error
 from tilepipe.frontend import arrays, library, tiles
 from tilepipe.frontend.branches import UNREAD, Branch, Guarded
 from tilepipe.frontend.calls import CallEvaluator
-from tilepipe.frontend.expressions import Condition, in_python
+from tilepipe.frontend.expressions import Condition
 from tilepipe.frontend.scopes import Scope, Trace
 from tilepipe.frontend.values import (
     SORTS,
     Unusable,
     describe,
     give_name,
+    in_python,
     is_array,
     is_in_ir,
     is_run_time,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from types import MethodType
@@ -211,3 +211,13 @@ def give_name(value: object, name: str) -> None:
         value = value.value
     if isinstance(value, SSAValue) and value.name_hint is None and name.isidentifier():
         value.name_hint = name if SSAValue.is_valid_name(name) else f"_{name}"
+
+
+def in_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run the user's compile-time Python; what it raises is an error in their kernel."""
+    try:
+        return function(*args, **kwargs)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"{type(error).__name__}: {error}") from error

@@ -114,5 +114,8 @@ def check_indices(module: ModuleOp, arguments: Sequence[Any]) -> None:
         x if isinstance(x, np.ndarray) else _bind(parameter, x)
         for parameter, x in zip(function.args, arguments)
     ]
+    arrays: dict[SSAValue, Any] = {
+        name: x for name, x in zip(function.args, values) if isinstance(x, np.ndarray)
+    }
     with np.errstate(all="ignore"):
-        ScalarMachine(module).run(function.body, values)
+        ScalarMachine(module, arrays).run(function.body, values)

@@ -6,12 +6,14 @@ is code that runs only under an unknown condition: nothing is reported that migh
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from xdsl.dialects import arith, cf, memref, scf
 from xdsl.dialects.builtin import IndexType, ModuleOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from tilepipe import dtypes
 from tilepipe.dialects import tile
@@ -44,14 +46,20 @@ def check_width(op: Operation, result: Any) -> None:
 class ScalarMachine(Machine):
     """Arrays are NumPy's own here, and None is an unknown value."""
 
-    def __init__(self, module: ModuleOp) -> None:
+    def __init__(self, module: ModuleOp, arrays: Mapping[SSAValue, NDArray[Any]]) -> None:
         super().__init__(module, None)
         self._skipped = {op for op in module.walk() if not _concerns_scalars(op)}
-        self._written = {
+        touched = {
             operand
             for op in module.walk()
             if not isinstance(op, tile.LoadOp | memref.LoadOp | memref.DimOp)
             for operand in op.operands
+        }
+        changed = [array for name, array in arrays.items() if name in touched]
+        self._written = {
+            name
+            for name, array in arrays.items()
+            if any(np.may_share_memory(array, other) for other in changed)
         }
 
     def execute(self, op: Operation, operands: list[Any]) -> Any:
