@@ -11,9 +11,7 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, ModuleOp
 from xdsl.utils.target import Target as Emitter
 
 from tilepipe.dialects import tile
-from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
-from tilepipe.errors import Error
 from tilepipe.lowering.memory_plan import build_to_fit
 from tilepipe.lowering.raising import choose_function
 from tilepipe.lowering.raising.signature import facts_in
@@ -22,11 +20,14 @@ from tilepipe.targets.imported import losses_in, own_target, raise_for
 from tilepipe.targets.remarks import warn
 from tilepipe.targets.target import Target
 
+_DEFAULT_TARGET = "nvidia/nvidia-a100"
+"""The oldest chip that both back ends take."""
+
 
 @dataclass(frozen=True)
 class _GpuEmitter(Emitter):
     target: str = ""
-    """A tag or a kind. Without it the function's own `vdev.target` is used."""
+    """A tag or a kind. Without it the function's own `vdev.target` is used, if it has one."""
     function: str = ""
     """Which function to compile, if the module has several."""
     strict: bool = False
@@ -34,12 +35,7 @@ class _GpuEmitter(Emitter):
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         function = choose_function(module, self.function or None)
-        target = Target(self.target) if self.target else own_target(function)
-        if target is None:
-            raise Error(
-                f"name a target, as in -t '{self.name}{{target=\"nvidia/nvidia-h100\"}}'",
-                place_of(function),
-            )
+        target = Target(self.target or own_target(function) or _DEFAULT_TARGET)
         raised = raise_for(function, target, self.name)
         (kernel,) = ops_of(raised.module, func.FuncOp)
         if not any(ops_of(function, tile.GridOp)):

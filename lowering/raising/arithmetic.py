@@ -6,10 +6,11 @@ and wrapped after every op that could leave its type.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from xdsl.dialects import arith, scf
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import (
     AnyFloat,
     IntegerType,
@@ -18,6 +19,7 @@ from xdsl.dialects.builtin import (
     f16,
     f32,
     i1,
+    i32,
 )
 from xdsl.ir import Attribute, Operation, SSAValue
 
@@ -38,6 +40,14 @@ _SAME = {
 _BITWISE = {"andi", "ori", "xori"}
 _OVERFLOWING = {"addi", "subi", "muli", "shli", "absi"}
 _SIGNED = {*_BITWISE, *_OVERFLOWING, "minsi", "maxsi", "shrsi"}
+_LINEAR = {"arith.addi", "arith.subi", "arith.muli", "arith.extsi", "arith.index_cast"}
+_ADDRESSES = {
+    # The positions of such operands.
+    "scf.for": range(3),
+    "memref.load": range(1, 99),
+    "memref.store": range(2, 99),
+    "memref.subview": range(1, 99),
+}
 _CASTS = {"index_cast", "extsi", "trunci", "sitofp", "fptosi", "extf", "truncf"}
 
 
@@ -68,6 +78,21 @@ class Arithmetic:
         """The result of an op of `arith` or `math`, given wide operands."""
         for type_ in (*op.operand_types, *op.result_types):
             wide_type(type_, op)
+        with self.wrapping(op):
+            return self._raise(op, operands)
+
+    @contextmanager
+    def wrapping(self, op: Operation) -> Iterator[None]:
+        """What is built meanwhile may use all 32 bits, unless `op` computes an index."""
+        first = len(self._values.built)
+        yield
+        (result,) = op.results
+        is_data = result.type != INDEX and not (result.type == i32 and self._is_address(result))
+        for built in self._values.built[first:] if is_data or op.name.endswith("ui") else ():
+            if built.result_types == (INDEX,) and built.operands:
+                built.attributes[WRAPS] = UnitAttr()
+
+    def _raise(self, op: Operation, operands: Sequence[SSAValue]) -> SSAValue:
         name, values = op.name.partition(".")[2], self._values
         if name in _SAME:
             return self._round(values.apply(name, *operands), op.results[0].type)
@@ -131,17 +156,18 @@ class Arithmetic:
         return not tile.is_tile(value) and -half <= low and high < half
 
     def _is_address(self, value: SSAValue) -> bool:
-        """Whether only indices come of an integer, by sums and products. Those do not overflow."""
+        """Whether an integer only addresses memory or bounds loops, by way of sums and products.
+        Then it does not overflow. An i64 need only become an index, which has 32 bits anyway."""
         pending, seen = [value], {value}
         while pending and self._addressing.get(value, True):
             for use in pending.pop().uses:
                 user = use.operation
-                if user.name in ("arith.addi", "arith.subi", "arith.muli", "arith.extsi"):
+                if user.name == "arith.index_cast" and _bits(value.type) > 32:
+                    continue
+                if user.name in _LINEAR:
                     pending += [result for result in user.results if result not in seen]
                     seen.update(user.results)
-                elif user.result_types != (INDEX,) and not (
-                    isinstance(user, scf.ForOp) and use.index < 3
-                ):
+                elif use.index not in _ADDRESSES.get(user.name, ()):
                     self._addressing[value] = False
         return self._addressing.setdefault(value, True)
 
@@ -161,7 +187,6 @@ class Arithmetic:
         numbers = [
             self._unsigned(op, x, type_) if is_unsigned else self._as_number(x) for x in operands
         ]
-        first = len(values.built)
         if name in _SIGNED:
             result = values.apply(name, *numbers)
         elif all(map(values.is_natural, numbers)) or (is_unsigned and _bits(type_) != 32):
@@ -174,10 +199,6 @@ class Arithmetic:
                 raise refusal(op, "its result may need more than 32 bits", "compute in i32")
         elif _bits(type_) < 32 or (name in _OVERFLOWING and not is_address):
             result = self._wrap(result, type_)
-        if is_unsigned or (_bits(type_) == 32 and not is_address):
-            for built in values.built[first:]:
-                if built.result_types == (INDEX,):
-                    built.attributes[WRAPS] = UnitAttr()
         return result
 
     def _op_constant(self, op: Any) -> SSAValue:
@@ -194,8 +215,7 @@ class Arithmetic:
 
     def _op_extui(self, op: Operation, value: SSAValue) -> SSAValue:
         result = self._unsigned(op, value, op.operands[0].type)
-        is_exact = _bits(op.operands[0].type) != 32 or self._values.is_natural(result)
-        if not is_exact and not self._is_address(op.results[0]):
+        if _bits(op.operands[0].type) == 32 and not self._values.is_natural(result):
             raise refusal(op, "its result may need more than 32 bits", "compute in i32")
         return result
 

@@ -184,7 +184,9 @@ class Raiser:
         return self.views[op.memref].element(self._values, self._scalars(op, op.indices))
 
     def _memref_load(self, op: memref.LoadOp) -> Sequence[SSAValue]:
-        return [self.memory.read(self._element(op))]
+        element = self._element(op)
+        with self.arithmetic.wrapping(op):
+            return [self.memory.read(element)]
 
     def _memref_store(self, op: memref.StoreOp) -> None:
         self.memory.write(self._element(op), self.scalars[op.value])

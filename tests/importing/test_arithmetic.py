@@ -145,3 +145,9 @@ def test_i64_that_may_need_its_high_half_is_refused(lines):
     parse(text).verify()
     with pytest.raises(tp.Error, match=r"in.mlir:3: cannot compile arith.* 32 bits"):
         raised(text)
+
+
+def test_an_i32_wraps_before_it_becomes_an_index():
+    lines = """%h = arith.muli %x, %x : i32 %i = arith.index_cast %h : i32 to index
+        %j = arith.remsi %i, %c7 : index %r = arith.index_cast %j : index to i32"""
+    assert_raised_exactly(wide(lines), [np.full(8, 70001, np.int32), 0])
