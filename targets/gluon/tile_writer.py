@@ -162,7 +162,11 @@ class TileWriter(KernelWriter):
         """In a loop, one comparison for each copy. Joined by `&`, each further term would cost
         every copy two instructions in every iteration."""
         moving, *others = [bound for bound in bounds if not bound.is_fixed] or bounds[-1:]
-        if others or any(b.symbol != "<" and b.index == moving.index for b in bounds):
+        if (
+            others
+            or (moving.is_fixed and len(bounds) == 1)
+            or any(b.symbol != "<" and b.index == moving.index for b in bounds)
+        ):
             return infix(mask_of(bounds), "&", condition)
         index, limit = moving.index, call("gl.where", condition, moving.limit, 0)
         if fixed := [bound for bound in bounds if bound is not moving]:

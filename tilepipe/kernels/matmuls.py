@@ -58,12 +58,21 @@ def linear(
 
 @tp.kernel
 def two_level_matmul(
-    a: Any, b: Any, c: Any, *, bm: int = 128, bn: int = 128, bk: int = 64, depth: int = 3
+    a: Any,
+    b: Any,
+    c: Any,
+    *,
+    bm: int = 128,
+    bn: int = 128,
+    bk: int = 64,
+    depth: int = 3,
+    num_warps: int = 8,
 ) -> None:
     """`c = a @ b`, from global to shared memory, and from there to registers 16 columns at a time.
 
     The inner pipeline never drains: its prologue is a stage early, so the next tile's first
-    fragments are read before this tile's last are multiplied.
+    fragments are read before this tile's last are multiplied. A wgmma takes no factors from
+    registers in this way, so on sm_90 this uses the older `mma`, and `matmul` is the better choice.
     """
     assert a.shape[1] == b.shape[0]
     last = depth - 1
@@ -92,8 +101,8 @@ def grouped_matmul(
     workers: int = 132,
     bm: int = 128,
     bn: int = 128,
-    bk: int = 64,
-    depth: int = 3,
+    bk: int = 32,
+    depth: int = 4,
 ) -> None:
     """`c[g, :rows[g]] = a[g, :rows[g]] @ b[g]` for each group `g`, which may be empty.
 
