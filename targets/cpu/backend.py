@@ -22,14 +22,15 @@ from tilepipe.lowering.rewriting import apply_pattern
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.targets.cpu.buffers import assign_buffers, buffer_across_stages
 from tilepipe.targets.cpu.coalescing import coalesce, reads_of
-from tilepipe.targets.cpu.copies import LINE_BYTES, EnginePlan, queue_early_copies
+from tilepipe.targets.cpu.copies import EnginePlan
 from tilepipe.targets.cpu.llvm import plain
+from tilepipe.targets.cpu.loads import choose_load_paths
 from tilepipe.targets.cpu.processors import Processor, processor_of
 from tilepipe.targets.cpu.products import patch_shape
+from tilepipe.targets.cpu.tables import LINE_BYTES
 from tilepipe.targets.cpu.writer import KernelWriter
-from tilepipe.targets.summary import note, summarize
 from tilepipe.targets.program import Program
-
+from tilepipe.targets.summary import note, summarize
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ def lower(module: ModuleOp, default_depth: int) -> CpuProgram:
     apply_pattern(ScheduleLoop(default_depth), module)
     place_memory(module)
     buffer_across_stages(module)
-    piece_bytes = queue_early_copies(module)
+    piece_bytes = choose_load_paths(module)
     ring_loops(module)
     for dot in ops_of(module, tile.DotOp):
         rows, columns = tile.shape_of(dot.result)

@@ -1,34 +1,27 @@
 """A copy engine in software: it makes an early load asynchronous on a CPU.
 
-Issuing a copy only lists its *pieces*, which are runs of a few cache lines, in a circular table.
-The loops that compute then move one piece every hundred cycles or so, and prefetch a later one.
-The core runs that beside its arithmetic, so the time spent waiting for memory is hidden. A wait
-moves whatever is left of the groups that it retires.
+Issuing a copy only lists its *pieces*, which are runs of a few cache lines. The loops that
+compute then move one piece every hundred cycles or so, and prefetch a later one. The core does
+that beside its arithmetic, which hides the wait for memory. A `pipe.wait` moves whatever is left
+of the groups that it retires.
 """
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
 
-from tilepipe import dtypes
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.queries import ops_of
-from tilepipe.lowering.analysis.body import is_loose
-from tilepipe.targets.cpu.fusion import last_long_axis, window_grain
-from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Value, Variable
-from tilepipe.targets.cpu.processors import Processor
+from tilepipe.targets.cpu.fusion import is_in_place, last_long_axis, window_grain
+from tilepipe.targets.cpu.llvm import INT, WIDE, Value, Variable
+from tilepipe.targets.cpu.tables import LINE_BYTES, Table, entries_for, prefetch
 from tilepipe.targets.cpu.views import View
-from tilepipe.targets.summary import note, size_in_bytes
 
-LINE_BYTES = 64
-_QUEUE = 0
-_LONGEST_PIECE = 4 * LINE_BYTES
+LONGEST_PIECE = 4 * LINE_BYTES
 _LEAD = 8
-"""How many pieces lie between the one that is moved and the one that is prefetched. It is also
-how many are listed at a time."""
+"""How many pieces lie between the one that is moved and the one that is prefetched."""
 
 
 def grains_of(copy: tile.CopyOp) -> tuple[int | None, int]:
@@ -39,141 +32,83 @@ def grains_of(copy: tile.CopyOp) -> tuple[int | None, int]:
     return grain, last_long_axis(tile.shape_of(copy.buffer))
 
 
-def _row_bytes(copy: tile.CopyOp) -> int:
+def row_bytes(copy: tile.CopyOp) -> int:
     """The length of the runs that are contiguous on both sides."""
     read, written = grains_of(copy)
     elements = tile.shape_of(copy.buffer)[written] if read == written else 1
     return elements * tile.element_bytes(copy.buffer)
 
 
-def queue_early_copies(root: Operation) -> int:
-    """Put each early step of loads on the queue, and give the size of a piece in bytes."""
-    early = {block: list(ops_of(block, tile.CopyOp)) for block in _early_steps_of_copies(root)}
-    suited = [c for copies in early.values() for c in copies if _row_bytes(c) >= LINE_BYTES]
-    largest = max((size_in_bytes(copy.buffer) for copy in suited), default=0)
-    rows = [_row_bytes(copy) for copy in suited if 4 * size_in_bytes(copy.buffer) >= largest]
-    piece = 1 << min([_LONGEST_PIECE, *rows]).bit_length() - 1
-    for copy in ops_of(root, tile.CopyOp):
-        note(copy, "packed at once")
-    for block, copies in early.items():
-        for copy in copies:
-            if _row_bytes(copy) < piece:
-                note(copy, f"packed at once, because its contiguous runs are under {piece} bytes")
-            else:
-                note(copy, f"async, prefetched and packed {piece} bytes at a time during compute")
-                block.set_number("queue", _QUEUE)
-    return piece
-
-
-def _early_steps_of_copies(root: Operation) -> list[pipe.BlockOp]:
-    found = []
-    for block in ops_of(root, pipe.BlockOp):
-        assert block.parent is not None
-        others = [op for op in block.parent.ops if isinstance(op, pipe.BlockOp)]
-        work = [op for op in block.body.walk() if not (is_loose(op) or op.regions)]
-        if (
-            any((other.number("stage") or 0) > (block.number("stage") or 0) for other in others)
-            and all(isinstance(op, tile.CopyOp) for op in work)
-            and not block.results
-        ):
-            found.append(block)
-    return found
+def _pieces(copy: tile.CopyOp, piece_bytes: int) -> tuple[tuple[int, ...], int, int]:
+    piece = piece_bytes // tile.element_bytes(copy.buffer)
+    return tile.shape_of(copy.buffer), grains_of(copy)[1], piece
 
 
 @dataclass(frozen=True)
 class EnginePlan:
     piece_bytes: int
-    pieces: dict[tile.CopyOp, int]
-    """For each copy that the engine takes: its entries in the table, in whole batches."""
+    entries: dict[tile.CopyOp, int]
+    """For each copy that the engine takes."""
     groups: int
     """How many of the newest groups the waits tell apart."""
 
     @staticmethod
     def of(root: Operation, piece_bytes: int) -> EnginePlan:
-        pieces = {}
-        for copy in (c for op in ops_of(root, pipe.AsyncOp) for c in ops_of(op, tile.CopyOp)):
-            if (row := _row_bytes(copy)) >= piece_bytes:
-                count = size_in_bytes(copy.buffer) // row * -(-row // piece_bytes)
-                pieces[copy] = count + -count % _LEAD
+        entries = {
+            copy: entries_for(*_pieces(copy, piece_bytes))
+            for work in ops_of(root, pipe.AsyncOp)
+            for copy in ops_of(work, tile.CopyOp)
+            if row_bytes(copy) >= piece_bytes and not is_in_place(copy.buffer)
+        }
         counts = (wait.count.value.data for wait in ops_of(root, pipe.WaitOp))
-        return EnginePlan(piece_bytes, pieces, max(counts, default=0) + 1)
+        return EnginePlan(piece_bytes, entries, max(counts, default=0) + 1)
 
     @property
     def capacity(self) -> int:
-        return 1 << (sum(self.pieces.values()) - 1).bit_length() if self.pieces else 0
+        return 1 << (sum(self.entries.values()) - 1).bit_length() if self.entries else 0
 
     @property
     def table_bytes(self) -> int:
-        """Each entry is where a piece comes from, and where it goes."""
+        """An entry is where a piece comes from, and where it goes."""
         return self.capacity * 16
 
 
 class CopyEngine:
-    def __init__(self, plan: EnginePlan, table: Value, processor: Processor) -> None:
-        self._plan, self._processor, self._code = plan, processor, table.code
-        self._sources, self._targets = table, table.offset(plan.capacity, WIDE)
-        zero = self._code.wide(0)
-        self._moved, self._listed = Variable(zero), Variable(zero)
-        self._group_ends = [Variable(zero) for _ in range(plan.groups)]
-
-    def takes(self, copy: tile.CopyOp) -> bool:
-        return copy in self._plan.pieces
+    def __init__(self, plan: EnginePlan, memory: Value, lanes: int) -> None:
+        self.plan, self._lanes, self._code = plan, lanes, memory.code
+        self._table = Table(self._code, [memory, memory.offset(plan.capacity, WIDE)], plan.capacity)
+        self._group_ends = [Variable(self._code.wide(0)) for _ in range(plan.groups)]
 
     def has_room(self, copy: tile.CopyOp) -> Value:
-        waiting = self._listed.get() - self._moved.get()
-        return waiting.compare("le", self._plan.capacity - self._plan.pieces[copy])
+        waiting = self._table.listed.get() - self._table.done.get()
+        return waiting.compare("le", self.plan.capacity - self.plan.entries[copy])
 
     def issue(self, copy: tile.CopyOp, source: View, target: View) -> None:
-        """A row's last piece may overlap the one before, and so may the last entries."""
-        code, shape, axis = self._code, tile.shape_of(copy.buffer), grains_of(copy)[1]
-        piece = self._plan.piece_bytes // dtypes.SIZES[source.dtype]
-        counts = [*shape[:axis], -(-shape[axis] // piece)]
-        for first in code.range(0, self._plan.pieces[copy], _LEAD):
-            numbers = code.numbers(range(_LEAD), INT) + code.wide(first).to("trunc", INT)
-            numbers, index = numbers.at_most(math.prod(counts) - 1), []
-            for count in reversed(counts):
-                index.insert(0, numbers.apply("urem", count))
-                numbers = numbers.apply("udiv", count)
-            index[-1] = (index[-1] * piece).at_most(shape[axis] - piece)
-            positions = [position.to("zext", WIDE) for position in index]
-            for view, column in ((source, self._sources), (target, self._targets)):
-                entries = self._entry(column, self._listed.get() + first)
-                entries.store(view.address(positions).to("ptrtoint", WIDE))
-        self._listed.set(self._listed.get() + self._plan.pieces[copy])
+        self._table.append([source, target], *_pieces(copy, self.plan.piece_bytes))
 
     def commit(self) -> None:
-        ends = [self._listed, *self._group_ends]
+        ends = [self._table.listed, *self._group_ends]
         for older, newer in zip(ends[:0:-1], ends[-2::-1]):
             older.set(newer.get())
 
     def wait(self, newest: int) -> None:
+        done, listed = self._table.done, self._table.listed
         with self._code.repeat() as loop:
-            loop.only_while(self._moved.get() < self._group_ends[newest].get())
-            self._move_one((self._moved.get() + _LEAD).at_most(self._listed.get() - 1))
+            loop.only_while(done.get() < self._group_ends[newest].get())
+            self._move_one((done.get() + _LEAD).at_most(listed.get() - 1))
 
     def advance(self) -> None:
         """The last few pieces are left, so that the next copy's first ones get prefetched."""
-        if self._plan.pieces:
-            ahead = self._moved.get() + _LEAD
-            with self._code.when(ahead < self._listed.get()):
+        if self.plan.entries:
+            ahead = self._table.done.get() + _LEAD
+            with self._code.when(ahead < self._table.listed.get()):
                 self._move_one(ahead)
 
-    def _entry(self, column: Value, number: Value) -> Value:
-        return column.offset(number & self._plan.capacity - 1, WIDE)
-
     def _move_one(self, ahead: Value) -> None:
-        size, lanes, moved = self._plan.piece_bytes, self._processor.lanes, self._moved.get()
-        later, source, target = (
-            self._entry(column, number).load(WIDE).to("inttoptr", POINTER)
-            for column, number in (
-                (self._sources, ahead),
-                (self._sources, moved),
-                (self._targets, moved),
-            )
-        )
+        table, size, done = self._table, self.plan.piece_bytes, self._table.done.get()
         # A piece need not start where a cache line does, so its last byte may be in one more.
-        for offset in (*range(0, size, LINE_BYTES), size - 1):
-            self._code.call("llvm.prefetch", [later.offset(offset), "i32 0", "i32 3", "i32 1"])
-        for offset in range(0, size, 4 * lanes):
-            target.offset(offset).store(source.offset(offset).load(INT, lanes))
-        self._moved.set(moved + 1)
+        prefetch(table.address(0, ahead), [*range(0, size, LINE_BYTES), size - 1])
+        source, target = table.address(0, done), table.address(1, done)
+        for offset in range(0, size, 4 * self._lanes):
+            target.offset(offset).store(source.offset(offset).load(INT, self._lanes))
+        table.done.set(done + 1)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 
 from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import tile
 from tilepipe.targets.cpu import casts
 from tilepipe.targets.cpu.arithmetic import compute
-from tilepipe.targets.cpu.fusion import producer
+from tilepipe.targets.cpu.fusion import producer, storage_of, tiles_among
 from tilepipe.targets.cpu.llvm import INT, WIDE, Function, Value
 from tilepipe.targets.cpu.processors import Processor
 from tilepipe.targets.cpu.views import Array, Run, View, Window
@@ -24,22 +26,28 @@ class Elements:
     scalars: dict[SSAValue, Value] = field(default_factory=dict)
     arrays: dict[SSAValue, Array] = field(default_factory=dict)
     buffers: dict[SSAValue, View] = field(default_factory=dict)
-    loads: dict[SSAValue, View | Window] = field(default_factory=dict)
+    in_place: dict[SSAValue, tile.CopyOp] = field(default_factory=dict)
+    """For each ring whose slots hold only offsets, one of the copies into it."""
+    loads: dict[SSAValue, Window] = field(default_factory=dict)
     slices: dict[Operation, list[Value]] = field(default_factory=dict)
 
     def index(self, value: SSAValue) -> Value:
         return self.scalars[value].to("sext", WIDE)
 
-    def window(self, op: tile.WindowOp) -> Window:
+    def window(self, op: tile.WindowOp, offsets: Sequence[Value] = ()) -> Window:
         given = getattr(op, "fill", None)
         fill = casts.constant(self.code, given.value.data if given else 0, tile.dtype_of(op.array))
-        offsets = [self.index(offset) for offset in op.offsets]
+        offsets = offsets or [self.index(offset) for offset in op.offsets]
         return self.arrays[op.array].window(offsets, op.window, fill, self.processor.has_masks)
 
     def prepare(self, op: Operation) -> None:
         """Write what every element of a tile has in common."""
         if isinstance(op, tile.LoadOp):
             self.loads[op.tile] = self.window(op)
+        elif isinstance(op, tile.ReadOp) and (copy := self.in_place.get(storage_of(op.buffer))):
+            slot = self.buffers[op.buffer].start
+            offsets = [slot.offset(n, WIDE).load(WIDE) for n in range(len(copy.offsets))]
+            self.loads[op.tile] = self.window(copy, offsets)
         elif isinstance(op, tile.SliceOp):
             # A part must lie inside its tile. One that does not is moved there.
             sizes = zip(op.offsets, tile.shape_of(op.source), tile.shape_of(op.result))
@@ -60,6 +68,22 @@ class Elements:
     def vector(self, value: SSAValue, run: Run) -> Value:
         return self._vector(value, run, {})
 
+    def reach(self, value: SSAValue, run: Run) -> Value | None:
+        """The least reach of the windows that a tile comes from."""
+        pending, seen, reaches = [(value, run)], set(), []
+        while pending:
+            if (current := pending.pop()) in seen:
+                continue
+            seen.add(current)
+            value, run = current
+            if value in self.loads:
+                reaches.append(self.loads[value].reach(run))
+            op = producer(value)
+            pending += (
+                (operand, self._run_in_source(op, run) or run) for operand in tiles_among(op)
+            )
+        return reduce(Value.at_most, reaches) if reaches else None
+
     def _vector(self, value: SSAValue, run: Run, known: dict[object, Value]) -> Value:
         if not tile.is_tile(value):
             return self.scalars[value]
@@ -68,10 +92,10 @@ class Elements:
         return known[value, run]
 
     def _compute(self, op: Operation, run: Run, known: dict[object, Value]) -> Value:
+        if op.results[0] in self.loads:
+            return self.loads[op.results[0]].load(run)
         if isinstance(op, tile.ReadOp):
             return self.buffers[op.buffer].load(run)
-        if isinstance(op, tile.LoadOp):
-            return self.loads[op.tile].load(run)
         if isinstance(op, tile.IotaOp):
             first = self.code.wide(run.index[0]).to("trunc", INT)
             return self.code.numbers(range(run.lanes), INT) + first
@@ -83,19 +107,35 @@ class Elements:
 
     def _run_in_source(self, op: Operation, run: Run) -> Run | None:
         """For the ops that only move elements."""
-        index, axis, lanes = run
+        index, axis, lanes, is_inside = run
         match op:
             case tile.TransposeOp():
-                return Run(index[::-1], len(index) - 1 - axis, lanes)
+                return Run(index[::-1], len(index) - 1 - axis, lanes, is_inside)
             case tile.SliceOp():
-                return Run(tuple(o + i for o, i in zip(self.slices[op], index)), axis, lanes)
+                return Run(
+                    tuple(o + i for o, i in zip(self.slices[op], index)), axis, lanes, is_inside
+                )
             case tile.ExpandOp():
                 rest = index[: op.along] + index[op.along + 1 :]
-                return Run(rest, max(axis - (op.along <= axis), 0), lanes)
+                return Run(rest, max(axis - (op.along <= axis), 0), lanes, is_inside)
             case tile.BroadcastOp():
                 shape = tile.shape_of(op.source)
                 added = len(index) - len(shape)
                 own = tuple(i if size > 1 else 0 for i, size in zip(index[added:], shape))
                 varies = axis >= added and shape[axis - added] > 1
-                return Run(own, axis - added, lanes) if varies else Run(own, 0, 1)
+                return Run(own, axis - added if varies else 0, lanes if varies else 1, is_inside)
         return None
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A tile that a nest can read as it would a view."""
+
+    elements: Elements
+    value: SSAValue
+
+    def load(self, run: Run) -> Value:
+        return self.elements.vector(self.value, run)
+
+    def reach(self, run: Run) -> Value | None:
+        return self.elements.reach(self.value, run)

@@ -20,6 +20,9 @@ WHOLE_TILE_OPS = (tile.DotOp, tile.ReduceOp, tile.ScanOp)
 """These have loops of their own, so only a write can consume them."""
 VIEW_OPS = (tile.TransposeOp, tile.SliceOp)
 
+IN_PLACE = "cpu.in_place"
+"""On a ring: its tiles stay in their array, which nothing writes. A slot holds only offsets."""
+
 _FREE_OPS = (*VIEW_OPS, tile.ExpandOp, tile.BroadcastOp, tile.IotaOp, tile.ReadOp)
 """Doing these again costs no more than reading what they gave."""
 _LONGEST_CHAIN = 40
@@ -42,6 +45,10 @@ def storage_of(view: SSAValue) -> SSAValue:
     while isinstance(slot := (view := base_of(view)).owner, pipe.SlotOp):
         view = slot.ring
     return view
+
+
+def is_in_place(buffer: SSAValue) -> bool:
+    return IN_PLACE in producer(storage_of(buffer)).attributes
 
 
 def last_long_axis(shape: tuple[int, ...]) -> int:
@@ -111,6 +118,8 @@ def _must_keep(op: Operation, demand: _Demand, clobbers: _Clobbers) -> bool:
         return True
     if isinstance(op, _FREE_OPS):
         return False
+    if isinstance(op, tile.LoadOp) and window_grain(op) == last_long_axis(op.window):
+        return any(root.parent is not op.parent for root in demand.roots)
     if isinstance(op, WHOLE_TILE_OPS) and not isinstance(
         op.results[0].get_user_of_unique_use(), tile.WriteOp
     ):
@@ -139,7 +148,8 @@ def _needed_in_memory(op: Operation) -> list[SSAValue]:
         for factor in (op.lhs, op.rhs):
             while isinstance(view := factor.owner, VIEW_OPS):
                 factor = view.source
-            needed += [] if isinstance(view, tile.ReadOp) else [factor]
+            is_packed = isinstance(view, tile.ReadOp) and not is_in_place(view.buffer)
+            needed += [] if is_packed else [factor]
     return needed + [value for value in operands if _is_crosswise(value)]
 
 

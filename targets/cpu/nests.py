@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain
+from typing import Protocol
 
 from tilepipe.targets.cpu.arithmetic import maximum, minimum
 from tilepipe.targets.cpu.fusion import last_long_axis
-from tilepipe.targets.cpu.llvm import FLOAT, Function, Index, Value, Variable
-from tilepipe.targets.cpu.views import Run, View
+from tilepipe.targets.cpu.llvm import FLOAT, INT, Function, Index, Value, Variable
+from tilepipe.targets.cpu.views import Run, View, Window
 
-Source = Callable[[Run], Value]
-Sink = Callable[[Run, Value], None]
 Shape = tuple[int, ...]
 
+VECTORS_PER_TURN = 4
+"""So many vectors are worked on side by side, which hides the latency of each."""
 _COMBINE = {"sum": operator.add, "max": maximum, "min": minimum}
-_INDEPENDENT_SUMS = 4
-"""So many vectors are reduced side by side, which hides the latency of each step."""
+
+
+class Source(Protocol):
+    def load(self, run: Run) -> Value: ...
+
+    def reach(self, run: Run) -> Value | None: ...
 
 
 def pieces(size: int, *widths: int) -> Iterator[tuple[int, int, int]]:
@@ -32,8 +39,9 @@ def pieces(size: int, *widths: int) -> Iterator[tuple[int, int, int]]:
 class Nests:
     """Its generators give their values once for each copy of a loop's body that is written."""
 
-    def __init__(self, code: Function, lanes: int) -> None:
-        self._code, self._lanes = code, lanes
+    def __init__(self, code: Function, lanes: int, advance: Callable[[], None]) -> None:
+        """`advance` moves a piece of the copies in flight."""
+        self._code, self._lanes, self._advance = code, lanes, advance
 
     def points(self, shape: Shape, without: Collection[int]) -> Iterator[tuple[Index, ...]]:
         if not shape:
@@ -48,32 +56,61 @@ class Nests:
             for position in self._code.range(start, stop, lanes):
                 yield Run(point, axis, lanes).at(axis, position)
 
-    def runs(self, shape: Shape, axis: int, without: Collection[int] = ()) -> Iterator[Run]:
-        for point in self.points(shape, {axis, *without}):
-            yield from self.along(point, axis, shape[axis])
+    def _turns(self, run: Run, start: Index, stop: Index) -> Iterator[Run]:
+        for position in self._code.range(start, stop, run.lanes):
+            if run.lanes > self._lanes:
+                self._advance()
+            yield run.at(run.axis, position)
+
+    def _inside(self, run: Run, stop: int, sides: Collection[Source]) -> Index:
+        """Up to where, from a row's start, runs like this need no bounds checks."""
+        if run.lanes == 1:
+            return 0
+        limit: Index = stop
+        for reach in (side.reach(run) for side in sides):
+            if reach is not None:
+                limit = (reach - reach.apply("urem", run.lanes)).at_most(limit)
+        return limit
 
     def move(
-        self, shape: Shape, source: Source, sink: Sink, grains: tuple[int | None, int | None]
+        self,
+        shape: Shape,
+        source: Source,
+        target: View | Window,
+        grains: tuple[int | None, int | None],
     ) -> None:
-        """`grains` are the axes along which the source and the sink have neighbouring elements."""
+        """`grains` are the axes along which the source and the target are contiguous."""
         read, written = grains
-        if read is None or written is None or read == written:
-            axis = next((a for a in (written, read) if a is not None), last_long_axis(shape))
-            for run in self.runs(shape, axis):
-                sink(run, source(run))
+        if read is not None and written is not None and read != written:
+            for point in self.points(shape, {read, written}):
+                for rows in self.along(point, read, shape[read]):
+                    for columns in self.along(rows.index, written, shape[written]):
+                        self._turn(source, target, rows._replace(index=columns.index), columns)
             return
-        for point in self.points(shape, {read, written}):
-            for rows in self.along(point, read, shape[read]):
-                for columns in self.along(rows.index, written, shape[written]):
-                    self._turn(source, sink, rows._replace(index=columns.index), columns)
+        axis = next((a for a in (written, read) if a is not None), last_long_axis(shape))
+        size = shape[axis]
+        _, stop, lanes = next(self._wide_pieces(size))
+        for point in self.points(shape, {axis}):
+            first = Run(point, axis, lanes, is_inside=True)
+            inside = self._inside(first, stop, (source, target))
+            for run in self._turns(first, 0, inside):
+                target.store(run, source.load(run))
+            whole = size - size % self._lanes
+            end = target.room(first).at_most(whole) if isinstance(target, Window) else whole
+            for run in self._turns(Run(point, axis, self._lanes), inside, end) if whole else ():
+                target.store(run, source.load(run))
+            if whole < size:
+                with self._code.when(self._code.wide(inside) < size):
+                    run = Run(point, axis, size - whole).at(axis, whole)
+                    target.store(run, source.load(run))
 
-    def _turn(self, source: Source, sink: Sink, read: Run, written: Run) -> None:
+    def _turn(self, source: Source, target: View | Window, read: Run, written: Run) -> None:
         """Move a square that is read along one axis and written along another."""
         code, side = self._code, self._lanes
         square = code.allocate(f"[{side} x <{side} x i32>]")
         element = ""
         for n in code.range(0, written.lanes):
-            row = source(read.at(written.axis, written.index[written.axis] + n))
+            row = source.load(read.at(written.axis, written.index[written.axis] + n))
             element, held = row.element, row.to("zext", "i8") if row.element == "i1" else row
             square.offset(n * side, held.element).store(held)
         rows = [square.offset(n * side, held.element).load(held.element, side) for n in range(side)]
@@ -82,53 +119,80 @@ class Nests:
         for n in code.range(0, read.lanes):
             column = square.offset(n * side, held.element).load(held.element, written.lanes)
             column = column if element == held.element else column.to("trunc", element)
-            sink(written.at(read.axis, read.index[read.axis] + n), column)
+            target.store(written.at(read.axis, read.index[read.axis] + n), column)
 
-    def reduce(self, kind: str, shape: Shape, axis: int, source: Source, sink: Sink) -> None:
+    def reduce(
+        self,
+        kind: str,
+        element: str,
+        shape: Shape,
+        axis: int,
+        source: Source,
+        store: Callable[[Run, Value], None],
+    ) -> None:
+        """The order of a sum depends only on the shape."""
+
         def put(run: Run, value: Value) -> None:
             index = run.index[:axis] + run.index[axis + 1 :]
-            sink(Run(index, max(run.axis - (axis <= run.axis), 0), value.lanes), value)
+            store(Run(index, max(run.axis - (axis <= run.axis), 0), value.lanes), value)
+
+        def total_of(lanes: int, runs: Iterator[Run]) -> Value:
+            total = Variable(_identity(self._code, kind, element).splat(lanes))
+            for run in runs:
+                total.set(combine(total.get(), source.load(run)))
+            return total.get()
 
         combine, grain = _COMBINE[kind], last_long_axis(shape)
         if axis != grain:
-            for run in self.runs(shape, grain, {axis}):
-                runs = (run.at(axis, n) for n in self._code.range(1, shape[axis]))
-                put(run, _fold(combine, source(run), map(source, runs)))
+            for run in self._wide_runs(shape, grain, axis):
+                put(run, total_of(run.lanes, self._across(run, axis, shape[axis])))
             return
         for point in self.points(shape, {axis}):
             totals = []
-            for start, stop, lanes in pieces(
-                shape[axis], _INDEPENDENT_SUMS * self._lanes, self._lanes
-            ):
+            for start, stop, lanes in self._wide_pieces(shape[axis]):
                 run = Run(point, axis, lanes)
-                runs = (run.at(axis, n) for n in self._code.range(start + lanes, stop, lanes))
-                vector = _fold(combine, source(run.at(axis, start)), map(source, runs))
+                inside = self._inside(run, stop, [source]) if start == 0 else start
+                plain = self._turns(run._replace(is_inside=True), start, inside)
+                vector = total_of(lanes, chain(plain, self._turns(run, inside, stop)))
                 totals.append(_across_lanes(combine, vector))
-            put(Run(point, axis, 1), _fold(combine, totals[0], iter(totals[1:])))
+            put(Run(point, axis, 1), functools.reduce(combine, totals))
+
+    def _wide_pieces(self, size: int) -> Iterator[tuple[int, int, int]]:
+        return pieces(size, VECTORS_PER_TURN * self._lanes, self._lanes)
+
+    def _wide_runs(self, shape: Shape, axis: int, without: int) -> Iterator[Run]:
+        for point in self.points(shape, {axis, without}):
+            for start, stop, lanes in self._wide_pieces(shape[axis]):
+                for position in self._code.range(start, stop, lanes):
+                    yield Run(point, axis, lanes).at(axis, position)
+
+    def _across(self, run: Run, axis: int, size: int) -> Iterator[Run]:
+        for position in self._code.range(0, size):
+            if run.lanes > self._lanes:
+                self._advance()
+            yield run.at(axis, position)
 
     def scan(self, shape: Shape, axis: int, source: Source, target: View) -> None:
         code, grain = self._code, last_long_axis(shape)
-        element = FLOAT if target.dtype == "float32" else "i32"
+        element = FLOAT if target.dtype == "float32" else INT
         if axis != grain:
-            for run in self.runs(shape, grain, {axis}):
-                total = Variable(code.constant(-0.0, element, run.lanes))
-                for n in code.range(0, shape[axis]):
-                    total.set(total.get() + source(run.at(axis, n)))
-                    target.store(run.at(axis, n), total.get())
+            for first in self._wide_runs(shape, grain, axis):
+                total = Variable(code.constant(-0.0, element, first.lanes))
+                for run in self._across(first, axis, shape[axis]):
+                    total.set(total.get() + source.load(run))
+                    target.store(run, total.get())
             return
         for point in self.points(shape, {axis}):
             total = Variable(code.constant(-0.0, element))
             for run in self.along(point, axis, shape[axis]):
-                sums = _running_sums(source(run))
+                sums = _running_sums(source.load(run))
                 target.store(run, sums + total.get())
                 total.set(total.get() + sums.shuffle([run.lanes - 1]))
 
 
-def _fold(combine: Callable[[Value, Value], Value], first: Value, rest: Iterator[Value]) -> Value:
-    total = Variable(first)
-    for value in rest:
-        total.set(combine(total.get(), value))
-    return total.get()
+def _identity(code: Function, kind: str, element: str) -> Value:
+    lowest, highest = (-math.inf, math.inf) if element == FLOAT else (-(2**31), 2**31 - 1)
+    return code.constant({"sum": -0.0, "max": lowest, "min": highest}[kind], element)
 
 
 def _across_lanes(combine: Callable[[Value, Value], Value], vector: Value) -> Value:

@@ -60,7 +60,10 @@ class Product:
         stretch = 1 << (_MULTIPLIES_PER_PIECE // sums - 1).bit_length()
         for first in code.range(0, length, stretch):
             self.advance()
-            for k in code.range(0, stretch if length % stretch == 0 else (length - code.wide(first)).at_most(stretch)):
+            for k in code.range(
+                0,
+                stretch if length % stretch == 0 else (length - code.wide(first)).at_most(stretch),
+            ):
                 yield first + k
 
     def _patch(self, row: Index, height: int, column: Index, width: int) -> None:
@@ -82,5 +85,5 @@ class Product:
         for n, totals in enumerate(sums):
             for total, (start, lanes) in zip(totals, vectors):
                 run = Run((row + n, column + start), 1, lanes)
-                value = total.get() if self.addend is None else self.addend(run) + total.get()
+                value = total.get() if self.addend is None else self.addend.load(run) + total.get()
                 self.target.store(run, value)

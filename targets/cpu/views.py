@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
@@ -18,6 +18,8 @@ class Run(NamedTuple):
     index: tuple[Index, ...]
     axis: int
     lanes: int
+    is_inside: bool = False
+    """They are known to be inside every array that they come from or go to."""
 
     def at(self, axis: int, position: Index) -> Run:
         return self._replace(index=(*self.index[:axis], position, *self.index[axis + 1 :]))
@@ -48,6 +50,10 @@ class View:
 
     def transposed(self) -> View:
         return replace(self, strides=self.strides[::-1])
+
+    def reach(self, run: Run) -> Value | None:
+        """How many elements from the run's start on are inside an array. None: no limit."""
+        return None
 
     def load(self, run: Run) -> Value:
         if not self._is_contiguous(run):
@@ -139,18 +145,35 @@ class Window:
     def _axes(self) -> range:
         return range(len(self.shape))
 
-    def _mask(self, run: Run) -> Value:
-        """Positions that are negative or wrap are, without a sign, above every size."""
+    def _size_along(self, run: Run) -> Value:
+        """It is 0 where the run is outside on another axis."""
         size = self.sizes[run.axis]
         for axis in self._axes:
             if axis != run.axis:
                 position = self.offsets[axis] + run.index[axis]
                 size = size.unless(position.compare("uge", self.sizes[axis]), 0)
+        return size
+
+    def _mask(self, run: Run) -> Value:
+        """Positions that are negative or wrap are, without a sign, above every size."""
+        size = self._size_along(run)
         first = (self.offsets[run.axis] + run.index[run.axis]).to("trunc", INT)
         positions = size.code.numbers(range(run.lanes), INT) + first
         return positions.compare("ult", size.to("trunc", INT))
 
+    def room(self, run: Run) -> Value:
+        """How far from the run's start the array ends."""
+        return self._size_along(run) - (self.offsets[run.axis] + run.index[run.axis])
+
+    def reach(self, run: Run) -> Value:
+        if run.lanes == 1:  # It stands for a whole run, which repeats it.
+            return self.fill.code.wide(2**62).unless(~self._holds_run(run), 0)
+        starts_before = self.offsets[run.axis] + run.index[run.axis] < 0
+        return self.room(run).at_least(0).unless(starts_before, 0)
+
     def load(self, run: Run) -> Value:
+        if run.is_inside:
+            return self.view.load(run)
         if self.has_masks and run.lanes > 1:
             return self.view.load_where(run, self._mask(run), self.fill)
         loaded = Variable(self.fill.splat(run.lanes))
@@ -158,15 +181,36 @@ class Window:
             if is_inside:
                 loaded.set(self.view.load(run))
             elif run.lanes > 1:
-                loaded.set(self.view.load_where(run, self._mask(run), self.fill))
+                spare = self._spare(run, self.fill.splat(run.lanes))
+                for inside, own in self._lanes_inside(run):
+                    spare.store(own, self.view.load(inside))
+                loaded.set(spare.load(Run((0,), 0, run.lanes)))
         return loaded.get()
 
     def store(self, run: Run, value: Value) -> None:
-        if self.has_masks and run.lanes > 1:
+        if run.is_inside:
+            self.view.store(run, value)
+        elif self.has_masks and run.lanes > 1:
             self.view.store_where(run, self._mask(run), value)
-            return
-        for is_inside in value.code.either(self._holds_run(run)):
-            if is_inside:
-                self.view.store(run, value)
-            elif run.lanes > 1:
-                self.view.store_where(run, self._mask(run), value)
+        else:
+            for is_inside in value.code.either(self._holds_run(run)):
+                if is_inside:
+                    self.view.store(run, value)
+                elif run.lanes > 1:
+                    spare = self._spare(run, value)
+                    for inside, own in self._lanes_inside(run):
+                        self.view.store(inside, spare.load(own))
+
+    def _spare(self, run: Run, contents: Value) -> View:
+        start = contents.code.allocate(f"[{run.lanes} x {IN_MEMORY[self.view.dtype]}]")
+        spare = View(start, self.view.dtype, (1,))
+        spare.store(Run((0,), 0, run.lanes), contents)
+        return spare
+
+    def _lanes_inside(self, run: Run) -> Iterator[tuple[Run, Run]]:
+        """Each of a run's elements that is inside: in the window, and in the run."""
+        first = self.offsets[run.axis] + run.index[run.axis]
+        stop = self.room(run).at_most(run.lanes)
+        for lane in first.code.range((0 - first).at_least(0), stop):
+            element = run.at(run.axis, run.index[run.axis] + lane)._replace(lanes=1)
+            yield element, Run((lane,), 0, 1)

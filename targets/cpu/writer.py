@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
-from functools import partial, reduce
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
 
 from xdsl.dialects import cf, func, memref, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import Error
 from tilepipe.lowering.tiles import splat_of
 from tilepipe.targets.cpu import casts, frames
 from tilepipe.targets.cpu.arithmetic import compute
 from tilepipe.targets.cpu.copies import CopyEngine, EnginePlan, grains_of
-from tilepipe.targets.cpu.elements import Elements
-from tilepipe.targets.cpu.fusion import grain_of, last_long_axis, producer, window_grain
+from tilepipe.targets.cpu.elements import Computed, Elements
+from tilepipe.targets.cpu.fusion import (
+    grain_of,
+    is_in_place,
+    last_long_axis,
+    producer,
+    storage_of,
+    window_grain,
+)
 from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Function, Value, Variable, plain
 from tilepipe.targets.cpu.nests import Nests
+from tilepipe.targets.cpu.prefetches import Prefetcher
 from tilepipe.targets.cpu.processors import Processor
 from tilepipe.targets.cpu.products import Product
 from tilepipe.targets.cpu.views import Run, View, Window
@@ -42,9 +52,14 @@ class KernelWriter:
         self._code = code = Function()
         self._elements = Elements(code, processor)
         self._scalars = self._elements.scalars
-        self._nests = Nests(code, processor.lanes)
+        for copy in ops_of(function, tile.CopyOp):
+            if is_in_place(copy.buffer):
+                self._elements.in_place[storage_of(copy.buffer)] = copy
+        self._engine = CopyEngine(engine, self._parameter("scratch"), processor.lanes)
+        self._prefetcher = Prefetcher(self._elements, next(ops_of(function, tile.GridOp)))
+        self._nests = Nests(code, processor.lanes, self._advance)
+        self._plain_nests = Nests(code, processor.lanes, lambda: None)
         self.assertions: list[cf.AssertOp] = []
-        self._engine = CopyEngine(engine, self._parameter("scratch"), processor)
 
     def write(self, name: str) -> str:
         frames.unpack(self._function, self._parameter("frame"), self._elements)
@@ -62,6 +77,10 @@ class KernelWriter:
     def _parameter(self, name: str, type_: str = POINTER) -> Value:
         return Value(self._code, f"%{name}", type_)
 
+    def _advance(self) -> None:
+        self._engine.advance()
+        self._prefetcher.advance()
+
     def _block(self, block: Block, results: Sequence[Variable] = ()) -> None:
         for op in block.ops:
             if isinstance(op, scf.YieldOp):
@@ -72,6 +91,8 @@ class KernelWriter:
 
     def _op(self, op: Operation) -> None:
         elements = self._elements
+        if isinstance(op, tile.WindowOp):
+            self._prefetcher.request(op)
         match op:
             case tile.GridOp():
                 self._grid(op)
@@ -117,10 +138,11 @@ class KernelWriter:
             case memref.StoreOp():
                 self._element(op).store(origin, scalars[op.value])
             case tile.ReduceOp():
-                source = partial(self._elements.vector, op.source)
+                source = Computed(self._elements, op.source)
                 shape = tile.shape_of(op.source)
                 self._nests.reduce(
                     op.kind.data,
+                    casts.IN_MEMORY[tile.dtype_of(op.source)],
                     shape,
                     0,
                     source,
@@ -149,8 +171,11 @@ class KernelWriter:
         count = reduce(operator.mul, extents)
         is_banded = any(isinstance(inner, tile.DotOp) for inner in op.walk())
         for number in self._code.range(first, count.at_most(last)):
-            point = (_in_bands if is_banded else _by_rows)(self._code.wide(number), extents)
-            self._scalars.update(zip(op.body.block.args, (n.to("trunc", INT) for n in point)))
+            for values, ahead in ((self._scalars, 0), (self._prefetcher.next_block, 1)):
+                point = (_in_bands if is_banded else _by_rows)(
+                    self._code.wide(number + ahead), extents
+                )
+                values.update(zip(op.body.block.args, (n.to("trunc", INT) for n in point)))
             self._block(op.body.block)
         self._code.leave(count)
 
@@ -173,56 +198,73 @@ class KernelWriter:
 
     def _copy(self, op: tile.CopyOp) -> None:
         self._code.comment(f"load from {tile.name_of(op.array)}, from {where(op)}")
-        window, target = self._elements.window(op), self._elements.buffers[op.buffer]
+        target = self._elements.buffers[op.buffer]
+        if is_in_place(op.buffer):
+            for n, offset in enumerate(op.offsets):
+                target.start.offset(n, WIDE).store(self._elements.index(offset))
+            return
+        window = self._elements.window(op)
         window = window if op.transposed is None else window.transposed()
-        is_queued = self._engine.takes(op)
-        is_plain = window.is_inside() & self._engine.has_room(op) if is_queued else window.is_inside()
-        for holds in self._code.either(is_plain):
-            if holds and is_queued:
+        paths: Iterable[bool] = [False]
+        if op in self._engine.plan.entries:
+            paths = self._code.either(window.is_inside() & self._engine.has_room(op))
+        for is_queued in paths:
+            if is_queued:
                 self._engine.issue(op, window.view, target)
             else:
-                source = window.view if holds else window
-                self._nests.move(window.shape, source.load, target.store, grains_of(op))
+                self._plain_nests.move(window.shape, window, target, grains_of(op))
 
     def _write(self, value: SSAValue, target: View) -> None:
         elements, shape = self._elements, tile.shape_of(value)
         match op := producer(value):
             case tile.DotOp():
-                addend = None if splat_of(op.addend) == 0 else partial(elements.vector, op.addend)
+                addend = None if splat_of(op.addend) == 0 else Computed(elements, op.addend)
                 sizes = (shape[0], shape[1], tile.shape_of(op.lhs)[1])
                 factors = elements.view(op.lhs), elements.view(op.rhs)
-                advance = self._engine.advance
-                Product(*factors, addend, target, sizes, self._processor, advance).write()
+                Product(*factors, addend, target, sizes, self._processor, self._advance).write()
             case tile.ReduceOp():
-                source, whole = partial(elements.vector, op.source), tile.shape_of(op.source)
-                self._nests.reduce(op.kind.data, whole, op.along, source, target.store)
+                source, whole = Computed(elements, op.source), tile.shape_of(op.source)
+                self._nests.reduce(
+                    op.kind.data,
+                    casts.IN_MEMORY[tile.dtype_of(op.source)],
+                    whole,
+                    op.along,
+                    source,
+                    target.store,
+                )
             case tile.ScanOp():
-                self._nests.scan(shape, op.along, partial(elements.vector, op.source), target)
+                self._nests.scan(shape, op.along, Computed(elements, op.source), target)
             case _:
                 grains = grain_of(value), last_long_axis(shape)
-                self._nests.move(shape, partial(elements.vector, value), target.store, grains)
+                self._nests.move(shape, Computed(elements, value), target, grains)
 
     def _update(self, op: tile.UpdateOp) -> None:
-        window, source = self._elements.window(op), partial(self._elements.vector, op.tile)
+        window, source = self._elements.window(op), Computed(self._elements, op.tile)
         grains = grain_of(op.tile), window_grain(op)
         if isinstance(op, tile.StoreOp):
-            self._nests.move(op.window, source, window.store, grains)
+            self._nests.move(op.window, source, window, grains)
             return
-        dtype = tile.dtype_of(op.array)
-        wide = "float32" if tile.is_float(op.array) else "int32"
-
-        def add(run: Run, value: Value) -> None:
-            a, b = (casts.cast(x, dtype, wide, self._processor) for x in (window.load(run), value))
-            window.store(run, casts.cast(a + b, wide, dtype, self._processor))
-
         # One lock for a whole tile costs far less than an atomic instruction for each element.
         lock = self._parameter("lock")
         with self._code.repeat() as loop:
             taken = self._code.emit(f"atomicrmw xchg {lock}, i64 1 acquire", WIDE)
             loop.only_while(taken.compare("ne", 0))
             self._processor.pause(self._code)
-        self._nests.move(op.window, source, add, grains)
+        self._plain_nests.move(
+            op.window, source, _Adding(**vars(window), processor=self._processor), grains
+        )
         self._code.line(f"store atomic i64 0, {lock} release, align 8")
+
+
+@dataclass(frozen=True)
+class _Adding(Window):
+    processor: Processor
+
+    def store(self, run: Run, value: Value) -> None:
+        dtype = self.view.dtype
+        wide = "float32" if "float" in dtype else "int32"
+        old, new = (casts.cast(x, dtype, wide, self.processor) for x in (self.load(run), value))
+        super().store(run, casts.cast(old + new, wide, dtype, self.processor))
 
 
 def _by_rows(number: Value, extents: Sequence[Value]) -> list[Value]:

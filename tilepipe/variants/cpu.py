@@ -12,6 +12,7 @@ from xdsl.dialects import func
 
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.tile import ArrayFacts
 from tilepipe.errors import Error
 from tilepipe.runtime.arguments import Argument, describe_argument
 from tilepipe.runtime.arrays import Array
@@ -35,6 +36,10 @@ def default_threads() -> int:
 @dataclass
 class CpuVariant(Variant[CpuProgram]):
     """Any number of threads may launch it at once, and so may the child of a fork."""
+
+    @staticmethod
+    def relevant(facts: ArrayFacts) -> ArrayFacts:
+        return ArrayFacts(unit_axis=facts.unit_axis)
 
     def build(self) -> None:
         self._code = toolchain.build(self.program.source, self.program.processor)

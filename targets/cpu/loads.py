@@ -1,0 +1,65 @@
+"""Chooses how each staged load is carried out.
+
+Packing pays for a product's factors, which are read many times. An early load that only streams
+through the kernel is prefetched at its stage, and later read where it is.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Operation
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import ops_of
+from tilepipe.lowering.analysis.body import is_loose
+from tilepipe.lowering.analysis.effects import written_buffers
+from tilepipe.targets.cpu.copies import LONGEST_PIECE, row_bytes
+from tilepipe.targets.cpu.fusion import IN_PLACE, producer
+from tilepipe.targets.cpu.tables import LINE_BYTES
+from tilepipe.targets.summary import note, size_in_bytes
+
+_QUEUE = 0
+
+
+def choose_load_paths(root: Operation) -> int:
+    """Before `pipe-ring`. Gives the size in bytes of the pieces that the copy engine moves."""
+    for load in ops_of(root, tile.LoadOp):
+        note(load, "synchronous")
+    for copy in ops_of(root, tile.CopyOp):
+        note(copy, "synchronous, packed")
+    written, packed = written_buffers(root), {}
+    for block in filter(_is_early, ops_of(root, pipe.BlockOp)):
+        work = [op for op in block.body.walk() if not (is_loose(op) or op.regions)]
+        for copy in ops_of(block, tile.CopyOp):
+            if row_bytes(copy) < LINE_BYTES:
+                note(copy, "synchronous, packed; its contiguous runs are under a cache line")
+            elif copy.array not in written and _only_streams(copy):
+                note(copy, "prefetched during the compute before it, and read in place")
+                producer(copy.buffer).attributes[IN_PLACE] = UnitAttr()
+            elif block.results or not all(isinstance(op, tile.CopyOp) for op in work):
+                note(copy, "synchronous, packed; its step has more than loads")
+            else:
+                packed[copy] = block
+
+    largest = max((size_in_bytes(copy.buffer) for copy in packed), default=0)
+    rows = [row_bytes(copy) for copy in packed if 4 * size_in_bytes(copy.buffer) >= largest]
+    piece = 1 << min([LONGEST_PIECE, *rows]).bit_length() - 1
+    for copy, block in packed.items():
+        if row_bytes(copy) < piece:
+            note(copy, "synchronous, packed; it is small beside the other loads")
+        else:
+            note(copy, f"async, prefetched and packed {piece} bytes at a time during compute")
+            block.set_number("queue", _QUEUE)
+    return piece
+
+
+def _is_early(block: pipe.BlockOp) -> bool:
+    assert block.parent is not None
+    stages = (op.number("stage") or 0 for op in block.parent.ops if isinstance(op, pipe.BlockOp))
+    return (block.number("stage") or 0) < max(stages)
+
+
+def _only_streams(copy: tile.CopyOp) -> bool:
+    users = (use.operation for use in copy.buffer.uses if use.operation is not copy)
+    has_room = size_in_bytes(copy.buffer) >= 8 * len(copy.offsets)
+    return has_room and copy.transposed is None and all(isinstance(op, tile.ReadOp) for op in users)

@@ -1,0 +1,116 @@
+"""Prefetches the tiles that stream through a kernel, a few cache lines in each turn of a loop.
+
+A block that streams a few rows is over before memory is up to speed, so its pipeline runs on
+into the thread's next block: what is loaded outside a loop, and what is stored, is prefetched one
+block ahead. Blocks with products are long enough to need none of that.
+"""
+
+from __future__ import annotations
+
+import math
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation, SSAValue
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.queries import ops_of
+from tilepipe.targets.cpu.arithmetic import compute
+from tilepipe.targets.cpu.elements import Elements
+from tilepipe.targets.cpu.fusion import is_in_place, is_root, producer, window_grain
+from tilepipe.targets.cpu.llvm import WIDE, Value
+from tilepipe.targets.cpu.nests import VECTORS_PER_TURN
+from tilepipe.targets.cpu.tables import LINE_BYTES, Table, prefetch
+
+_CAPACITY = 1024
+"""If the loops fall further behind than so many pieces, the oldest are dropped."""
+_MOST_LINES = 4
+
+
+class Prefetcher:
+    def __init__(self, elements: Elements, grid: tile.GridOp) -> None:
+        self._elements, self._code = elements, elements.code
+        self._table = Table(self._code, [self._code.allocate(f"[{_CAPACITY} x i64]")], _CAPACITY)
+        self.next_block: dict[SSAValue, Value] = {}
+        """The grid's indices there."""
+        has_products = next(ops_of(grid, tile.DotOp), None) is not None
+        windows = [op for op in ops_of(grid, tile.WindowOp) if window_grain(op) is not None]
+        firsts = {op.array: op for op in reversed(windows)}
+        self._looks_ahead: dict[tile.WindowOp, bool] = {}
+        """For each access that is prefetched: whether that is for the next block."""
+        for op in windows:
+            if not has_products and (isinstance(op, tile.UpdateOp) or not _is_looped(op)):
+                if op.location == firsts[op.array].location and _follows_grid(op, grid):
+                    self._looks_ahead[op] = True
+            elif isinstance(op, tile.CopyOp) and is_in_place(op.buffer):
+                self._looks_ahead[op] = False
+        self._lines = _MOST_LINES if has_products else self._even_pace(grid)
+
+    def _even_pace(self, grid: tile.GridOp) -> int:
+        """The lines in a piece. Faster than memory can follow, a core would drop prefetches."""
+        arrays = {op.array: op for op in self._looks_ahead}
+        size = sum(math.prod(op.window) * tile.element_bytes(op.array) for op in arrays.values())
+        work = sum(_elements_of(op) for op in grid.walk() if is_root(op))
+        turns = work / (VECTORS_PER_TURN * self._elements.processor.lanes)
+        return min(max(math.ceil(size / LINE_BYTES / max(turns, 1)), 1), 2 * _MOST_LINES)
+
+    def request(self, op: tile.WindowOp) -> None:
+        if op not in self._looks_ahead or (axis := window_grain(op)) is None:
+            return
+        known = dict(self.next_block) if self._looks_ahead[op] else self._elements.scalars
+        offsets = [self._guess(offset, known).to("sext", WIDE) for offset in op.offsets]
+        view, table = (
+            self._elements.arrays[op.array].view.part(offsets, len(op.window)),
+            self._table,
+        )
+        piece = self._lines * LINE_BYTES // tile.element_bytes(op.array)
+        table.append([view], op.window, axis, piece)
+        table.done.set(table.done.get().at_least(table.listed.get() - _CAPACITY))
+
+    def advance(self) -> None:
+        if self._looks_ahead:
+            done = self._table.done.get()
+            with self._code.when(done < self._table.listed.get()):
+                lines = range(0, self._lines * LINE_BYTES, LINE_BYTES)
+                prefetch(self._table.address(0, done), lines)
+                self._table.done.set(done + 1)
+
+    def _guess(self, value: SSAValue, known: dict[SSAValue, Value]) -> Value:
+        """What does not follow from the `known` values by arithmetic stays as it is now."""
+        scalars, pending = self._elements.scalars, [value]
+        while pending:
+            current = pending[-1]
+            inputs = () if current in known else _inputs(current)
+            if missing := [operand for operand in inputs if operand not in known]:
+                pending += missing
+            elif any(known[operand] != scalars[operand] for operand in inputs):
+                operands = [known[operand] for operand in inputs]
+                known[current] = compute(
+                    producer(current), operands, self._code, self._elements.processor
+                )
+            else:
+                known.setdefault(current, scalars[pending.pop()])
+        return known[value]
+
+
+def _inputs(value: SSAValue) -> tuple[SSAValue, ...]:
+    is_arithmetic = isinstance(op := value.owner, Operation) and op.name.startswith("arith.")
+    return tuple(producer(value).operands) if is_arithmetic else ()
+
+
+def _follows_grid(op: tile.WindowOp, grid: tile.GridOp) -> bool:
+    pending, seen = list(op.offsets), set(op.offsets)
+    while pending:
+        new = set(_inputs(pending.pop())) - seen
+        pending += new
+        seen |= new
+    return not seen.isdisjoint(grid.body.block.args)
+
+
+def _elements_of(root: Operation) -> int:
+    value = next(filter(tile.is_tile, root.operands))
+    whole = op.source if isinstance(op := value.owner, tile.ReduceOp) else value
+    return math.prod(tile.shape_of(whole))
+
+
+def _is_looped(op: Operation | None) -> bool:
+    return op is not None and (isinstance(op, scf.ForOp) or _is_looped(op.parent_op()))
