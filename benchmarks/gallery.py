@@ -30,7 +30,6 @@ HEADING = [
     *("kernel", "arch", "peer", "instructions", "MMAs", "ratio", "to other peers"),
     *("spills", "sync tile loads", "shared bytes", "registers", "misses"),
 ]
-_LOADS = "LDG|LDGSTS|UTMALDG"
 _PARTITION_BYTES = 256
 """For the barriers and the state of a producer warp, which no peer has."""
 
@@ -47,7 +46,7 @@ class Figures:
         if sass.inner_loops(cubin):
             loop = sass.main_loop(cubin)
         else:
-            passes = sass.inner_loops(cubin, _LOADS)
+            passes = sass.inner_loops(cubin, sass.LOADS)
             loop = sass.Loop([text for loop in passes for text in loop.instructions])
         return Figures(loop, shared_bytes, sass.registers(cubin))
 

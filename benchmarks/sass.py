@@ -11,6 +11,7 @@ from pathlib import Path
 from tilepipe.targets.gpu.toolchain import cuobjdump
 
 PRODUCTS = "[HI]G?MMA"
+LOADS = "LDG|LDGSTS|UTMALDG"
 _LINE = re.compile(r"/\*(?P<address>[0-9a-f]{4,})\*/\s+(?P<text>[^;]+);")
 
 
@@ -97,8 +98,12 @@ def inner_loops(cubin, opcodes=PRODUCTS):
 
 
 def main_loop(cubin, opcodes=PRODUCTS):
-    """The leanest inner loop that holds one of `opcodes`. Those for edges and masks do more."""
+    """The leanest inner loop that holds one of `opcodes`. Those for edges and masks do more.
+
+    One that only drains the pipeline does less, so it must also load, if any does.
+    """
     loops = inner_loops(cubin, opcodes)
+    loops = [loop for loop in loops if loop.count(LOADS)] or loops
     return min(loops, key=lambda loop: loop.cost if loop.products else len(loop.instructions))
 
 
