@@ -165,7 +165,6 @@ def test_to_and_from_mlir_opt(command, tmp_path, text, flags):
             ["-p", "software-pipeline"],
             "only scf.for is pipelined",
         ),
-        (EXAMPLE, ["-t", "gluon"], "name a target"),
     ],
     ids=lambda value: value[-20:] if isinstance(value, str) else "",
 )

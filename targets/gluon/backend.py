@@ -39,6 +39,7 @@ from tilepipe.targets.gluon.products import (
 from tilepipe.targets.gluon.queues import TMA, has_queue
 from tilepipe.targets.gluon.slices import resolve_slices
 from tilepipe.targets.gluon.stores import shared_memory_if_all_live, store_by_tma
+from tilepipe.targets.gluon.unrolling import unroll_where_it_pays
 from tilepipe.targets.gluon.writer import GluonWriter
 from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
@@ -88,6 +89,7 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     finish(module)
     keep_small_factors(module, num_warps)
     delay_waits(module)
+    unroll_where_it_pays(module)
     overlap_products(module)
     insert_fences(module)
     hazards.order_accesses(module, revisited)

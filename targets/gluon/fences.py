@@ -11,13 +11,14 @@ from collections.abc import Iterable
 from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.effects import touches_of
 from tilepipe.targets.gluon.products import buffer_under
 from tilepipe.targets.gluon.queues import CP_ASYNC, WGMMA
-from tilepipe.targets.gpu.hazards import issuer_of, sync_before
+from tilepipe.targets.gpu.hazards import issuer_of, sync_before, sync_just_before
 
 Touches = set[tuple[SSAValue, bool]]
 """Buffers in shared memory, each with whether it is written."""
@@ -68,6 +69,17 @@ def insert_fences(root: Operation) -> None:
         return unfenced
 
     visit(root, set())
+    for signal in ops_of(root, pipe.SignalOp):
+        if (first := signal.body.block.first_op) is None:
+            sync_before(signal)  # Its phase ends at once, so all must have seen the last one end.
+        elif (sync := sync_just_before(signal)) and not _follows_setup(sync):
+            # Between arming the barrier and copying, where Triton would add one of its own.
+            sync.detach()
+            Rewriter.insert_op(sync, InsertPoint.before(first))
+
+
+def _follows_setup(op: Operation) -> bool:
+    return isinstance(op.prev_op, pipe.BarriersOp | memref.AllocOp)
 
 
 def _is_engine(op: Operation) -> bool:

@@ -13,22 +13,15 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.builder import FoldingBuilder, constant_of
+from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.analysis.effects import written_buffers
-from tilepipe.lowering.staging import is_factor
-from tilepipe.lowering.unrolling import unroll_twice
-from tilepipe.targets.gluon.products import FMA, buffer_holding, buffer_under, unit_of
-from tilepipe.targets.gluon.queues import WGMMA, has_queue, is_wait_on
+from tilepipe.targets.gluon.products import buffer_holding, buffer_under, unit_of
+from tilepipe.targets.gluon.queues import WGMMA, is_wait_on
 from tilepipe.targets.gpu.arithmetic import is_splat
 
 
 def overlap_products(root: Operation) -> None:
-    for loop in ops_of(root, scf.ForOp):
-        if (constant_of(loop.lb), constant_of(loop.step)) == (0, 1) and (
-            _computes_ahead(loop) or _reads_factors_ahead(loop)
-        ):
-            unroll_twice(loop)
     for block in dict.fromkeys(dot.parent for dot in ops_of(root, tile.DotOp) if _is_wgmma(dot)):
         assert block is not None
         _overlap_in(block)
@@ -36,31 +29,6 @@ def overlap_products(root: Operation) -> None:
 
 def _is_wgmma(op: Operation) -> bool:
     return isinstance(op, tile.DotOp) and unit_of(op) == WGMMA.name
-
-
-def _computes_ahead(loop: scf.ForOp) -> bool:
-    """Whether a product starts before its result from the last trip is used. Moving the one's
-    registers to the other's costs time, and makes ptxas wait for every wgmma. Unrolled, they swap
-    roles instead."""
-    body = loop.body.block
-    positions = {op: position for position, op in enumerate(body.ops)}
-    assert body.last_op is not None
-    return any(
-        positions.get(use.operation, -1) > positions[dot]
-        for old, new in zip(body.args[1:], body.last_op.operands)
-        if isinstance(dot := new.owner, tile.DotOp) and dot in positions and unit_of(dot) != FMA
-        for use in old.uses
-    )
-
-
-def _reads_factors_ahead(loop: scf.ForOp) -> bool:
-    """Hopper's ptxas repacks each register of a carried factor; unrolling halves that."""
-    body = loop.body.block
-    assert body.last_op is not None
-    return has_queue(loop, WGMMA) and any(
-        isinstance(new.owner, tile.ReadOp) and any(map(is_factor, old.uses))
-        for old, new in zip(body.args[1:], body.last_op.operands)
-    )
 
 
 def _overlap_in(block: Block) -> None:

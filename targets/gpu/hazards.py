@@ -53,15 +53,21 @@ def issuer_of(op: Operation) -> pipe.AsyncOp | pipe.SignalOp | None:
     return next((o for o in ancestors(op) if isinstance(o, pipe.AsyncOp | pipe.SignalOp)), None)
 
 
-def sync_before(op: Operation, *, engines: bool = False) -> None:
-    """Make the block's threads meet before `op`, or before the asynchronous work that it is in."""
-    op = issuer_of(op) or op
+def sync_just_before(op: Operation) -> pipe.SyncOp | None:
+    """With nothing between the two that touches memory."""
     last = op.prev_op
     while last is not None and is_pure(last):
         last = last.prev_op
+    return last if isinstance(last, pipe.SyncOp) else None
+
+
+def sync_before(op: Operation, *, engines: bool = False) -> None:
+    """Make the block's threads meet before `op`, or before the asynchronous work that it is in."""
+    op = issuer_of(op) or op
+    last = sync_just_before(op)
     syncs = [near for near in (last, op) if isinstance(near, pipe.SyncOp)]
     if not any(sync.engines is not None or not engines for sync in syncs):
-        if isinstance(last, pipe.SyncOp) and last is op.prev_op:
+        if last is not None and last is op.prev_op:
             Rewriter.erase_op(last)
         FoldingBuilder(InsertPoint.before(op), op.location).insert(pipe.SyncOp(engines=engines))
 

@@ -1,0 +1,55 @@
+"""Chooses the expanded loops that run two steps at a time."""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.ir import Operation
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import constant_of
+from tilepipe.dialects.queries import ops_of
+from tilepipe.lowering.staging import is_factor
+from tilepipe.lowering.unrolling import unroll_twice
+from tilepipe.targets.gluon.products import FMA, unit_of
+from tilepipe.targets.gluon.queues import WGMMA, has_queue
+
+
+def unroll_where_it_pays(root: Operation) -> None:
+    for loop in ops_of(root, scf.ForOp):
+        reasons = (_computes_ahead, _reads_factors_ahead, _mostly_finds_slots)
+        if (constant_of(loop.lb), constant_of(loop.step)) == (0, 1) and any(
+            r(loop) for r in reasons
+        ):
+            unroll_twice(loop)
+
+
+def _computes_ahead(loop: scf.ForOp) -> bool:
+    """Whether a product starts before its result from the last trip is used. Moving the one's
+    registers to the other's costs time, and makes ptxas wait for every wgmma. Unrolled, they swap
+    roles instead."""
+    body = loop.body.block
+    positions = {op: position for position, op in enumerate(body.ops)}
+    assert body.last_op is not None
+    return any(
+        positions.get(use.operation, -1) > positions[dot]
+        for old, new in zip(body.args[1:], body.last_op.operands)
+        if isinstance(dot := new.owner, tile.DotOp) and dot in positions and unit_of(dot) != FMA
+        for use in old.uses
+    )
+
+
+def _reads_factors_ahead(loop: scf.ForOp) -> bool:
+    """Hopper's ptxas repacks each register of a carried factor; unrolling halves that."""
+    body = loop.body.block
+    assert body.last_op is not None
+    return has_queue(loop, WGMMA) and any(
+        isinstance(new.owner, tile.ReadOp) and any(map(is_factor, old.uses))
+        for old, new in zip(body.args[1:], body.last_op.operands)
+    )
+
+
+def _mostly_finds_slots(loop: scf.ForOp) -> bool:
+    """Beside products of 16 rows, addressing counts. Unrolled, a ring of two needs none."""
+    ops = list(loop.body.ops)
+    rows = {tile.shape_of(op.result)[0] for op in ops if isinstance(op, tile.DotOp)}
+    return rows == {16} and {op.versions for op in ops if isinstance(op, pipe.SlotOp)} == {2}
