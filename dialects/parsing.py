@@ -102,6 +102,7 @@ class LocatingParser(Parser):
             raise
         except Exception as error:  # xDSL builds ops as it reads, and their constructors may fail.
             reason = "this nests too deeply" if isinstance(error, RecursionError) else error
+            reason = str(reason) or "xDSL does not take these types here"
             raise Error(
                 f"cannot read this: {reason}", self._place(self.pos if started else 0)
             ) from None

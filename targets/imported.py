@@ -5,8 +5,10 @@ from __future__ import annotations
 from xdsl.dialects import func
 
 from tilepipe.dialects import vdev
+from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of
-from tilepipe.errors import ScheduleError
+from tilepipe.errors import Error, ScheduleError
+from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.raising import Raised, raise_function
 from tilepipe.targets.backends import backend_for, set_target
 from tilepipe.targets.program import Program
@@ -30,7 +32,13 @@ def raise_for(function: func.FuncOp, target: Target, backend: str | None) -> Rai
     scopes = [scope for scope in chip.scopes if scope != chip.array_scope]
     if backend_for(function, backend)[0] == "triton":
         scopes = list(filter(chip.holds_registers, scopes))
-    return raise_function(function, scopes)
+    raised = raise_function(function, scopes)
+    if not written_buffers(raised.module):
+        raise Error(
+            f"@{function.sym_name.data} writes to none of its arguments; store its result in one",
+            place_of(function),
+        )
+    return raised
 
 
 def losses_in(raised: Raised, program: Program) -> list[ScheduleError]:

@@ -101,8 +101,9 @@ def _as_module(given: object) -> ModuleOp:
         return ModuleOp([given.clone()])
     if not isinstance(given, ModuleOp):
         raise Error(
-            f"tp.compile takes an xDSL module or MLIR text, not a {type(given).__name__}; "
-            "a @tp.kernel has a compile() of its own, and str() prints another library's module"
+            "tp.compile takes an xDSL module or MLIR text, not an object of type "
+            f"{type(given).__name__}; a @tp.kernel has a compile() of its own, and str() prints "
+            "another library's module"
         )
     return given
 

@@ -17,7 +17,7 @@ from tilepipe.dialects.verification import verify
 from tilepipe.errors import Error, ScheduleError, suggestion
 from tilepipe.lowering.raising import schedules
 from tilepipe.lowering.raising.accumulators import keep_accumulators
-from tilepipe.lowering.raising.grid import grid_loops, raise_grid
+from tilepipe.lowering.raising.grid import grid_loops, raise_grid, take_preconditions
 from tilepipe.lowering.raising.normalising import inline_calls, normalise
 from tilepipe.lowering.raising.pruning import prune
 from tilepipe.lowering.raising.raiser import Raiser
@@ -73,7 +73,8 @@ def alone(function: func.FuncOp) -> ModuleOp:
 
 
 def raise_function(function: func.FuncOp, scopes: Collection[str]) -> Raised:
-    """`scopes` are those in which the back end can place a tile. `function` is left as it is."""
+    """`function` has a target, and is left as it is. `scopes` are those in which the back end can
+    place a tile."""
     (source,) = ops_of(module := alone(function), func.FuncOp)
     if any(ops_of(source, tile.GridOp)):
         check_kernel(source)
@@ -90,10 +91,11 @@ def raise_function(function: func.FuncOp, scopes: Collection[str]) -> Raised:
     entry = kernel.body.block
     entry.add_ops([start := func.ReturnOp(), end := func.ReturnOp()])
     values = Values(InsertPoint.before(end), source.location, InsertPoint.before(start))
+    preconditions = take_preconditions(source)
     loops = grid_loops(source)
     raiser = Raiser(values, loops)
     bind_arguments(source, kernel, raiser, values)
-    raise_grid(source, loops, raiser, values)
+    raise_grid(source, preconditions, loops, raiser, values)
     Rewriter.erase_op(start)
     prune(kernel)
 
@@ -102,7 +104,7 @@ def raise_function(function: func.FuncOp, scopes: Collection[str]) -> Raised:
     schedules.close_blocks(kernel)
     verify(raised := _module_of(kernel))
     schedules.check_still_legal(kernel)
-    return Raised(raised, losses, raiser.remarks, asynchronous)
+    return Raised(raised, losses, list(raiser.remarks.values()), asynchronous)
 
 
 def _module_of(kernel: func.FuncOp) -> ModuleOp:

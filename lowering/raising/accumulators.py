@@ -25,7 +25,7 @@ _MAX_ELEMENTS = 1 << 15
 
 
 def keep_accumulators(function: func.FuncOp) -> None:
-    for loop in ops_of(function, scf.ForOp):
+    for loop in reversed(list(ops_of(function, scf.ForOp))):
         if pipe.PART_STAGES in loop.attributes:
             continue  # The copies would need stages in the loop around it.
         for op in _always_run(loop.body.block):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from xdsl.ir import SSAValue
 from xdsl.ir.affine import (
     AffineBinaryOpExpr,
     AffineBinaryOpKind,
@@ -19,7 +18,7 @@ from tilepipe.dialects.builder import Index
 from tilepipe.lowering.raising.values import Values
 
 
-def apply_map(values: Values, affine_map: AffineMap, operands: Sequence[SSAValue]) -> list[Index]:
+def apply_map(values: Values, affine_map: AffineMap, operands: Sequence[Index]) -> list[Index]:
     def visit(expression: AffineExpr) -> Index:
         match expression:
             case AffineConstantExpr():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from xdsl.dialects import func, memref, scf
+from xdsl.dialects import cf, func, memref, scf
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from tilepipe.dialects import tile
@@ -21,12 +21,21 @@ from tilepipe.lowering.raising.values import Values
 _GRID_AXES = 3
 
 
+def take_preconditions(function: func.FuncOp) -> list[cf.AssertOp]:
+    """Take out the asserts that a launch can check."""
+    asserts = [op for op in function.body.block.ops if isinstance(op, cf.AssertOp)]
+    asserts = [op for op in asserts if _launch_code(function, [op]) is not None]
+    for op in asserts:
+        op.detach()
+    return asserts
+
+
 def grid_loops(function: func.FuncOp) -> list[scf.ParallelOp]:
     """Outermost first."""
     written = set(map(root_of, written_buffers(function))).intersection(function.args)
     loops: list[scf.ParallelOp] = []
     block = function.body.block
-    while (loop := _only_work_in(block, written)) and _bounds_code(function, [loop]) is not None:
+    while (loop := _only_work_in(block, written)) and _launch_code(function, [loop]) is not None:
         loops.append(loop)
         block = loop.body.block
     return loops
@@ -43,10 +52,10 @@ def _only_work_in(block: Block, written: Collection[SSAValue]) -> scf.ParallelOp
     return None if any(t.buffer is None or root_of(t.buffer) in written for t in touches) else loop
 
 
-def _bounds_code(function: func.FuncOp, loops: Sequence[Operation]) -> list[Operation] | None:
-    """The ops that give these loops their bounds, if a launch can run them."""
+def _launch_code(function: func.FuncOp, users: Sequence[Operation]) -> list[Operation] | None:
+    """The ops that compute the operands of `users`, if a launch can run them."""
     needed: set[Operation] = set()
-    pending = [bound for loop in loops for bound in loop.operands]
+    pending = [operand for user in users for operand in user.operands]
     while pending:
         owner = pending.pop().owner
         if owner is function.body.block or owner in needed:
@@ -59,9 +68,16 @@ def _bounds_code(function: func.FuncOp, loops: Sequence[Operation]) -> list[Oper
 
 
 def raise_grid(
-    function: func.FuncOp, loops: Sequence[scf.ParallelOp], raiser: Raiser, values: Values
+    function: func.FuncOp,
+    preconditions: Sequence[cf.AssertOp],
+    loops: Sequence[scf.ParallelOp],
+    raiser: Raiser,
+    values: Values,
 ) -> None:
-    raiser.raise_ops(_bounds_code(function, loops) or ())
+    raiser.raise_ops(_launch_code(function, [*preconditions, *loops]) or ())
+    for op in preconditions:
+        values.location = op.location
+        values.insert(cf.AssertOp(raiser.scalars[op.arg], op.msg))
     values.location = (loops[0] if loops else function).location
     axes = [
         (counter, *(raiser.scalars[bound] for bound in bounds))

@@ -9,18 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xdsl.dialects import memref
 from xdsl.dialects.builtin import AnyFloat, FloatAttr, IntegerAttr, IntegerType
 from xdsl.ir import SSAValue
-from xdsl.rewriter import InsertPoint
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import Index, constant_of
+from tilepipe.lowering.raising.arrays import Arrays
 from tilepipe.lowering.raising.buffers import Buffer, Cell
 from tilepipe.lowering.raising.control import Control
-from tilepipe.lowering.raising.ranges import combine
 from tilepipe.lowering.raising.scopes import scope_of
-from tilepipe.lowering.raising.values import NoTileFormError, Values, check_shape, number_in
+from tilepipe.lowering.raising.values import Values, check_shape, number_in
 from tilepipe.lowering.raising.views import Axis, View
 
 
@@ -36,8 +34,7 @@ class _Padded:
 class Memory:
     def __init__(self, values: Values, control: Control) -> None:
         self._values, self._control = values, control
-        self.arrays: dict[SSAValue, tuple[SSAValue, Sequence[Index]]] = {}
-        """For each argument: the kernel's own, and its sizes."""
+        self.arrays = Arrays(values, control)
         self.buffers: dict[SSAValue, Buffer] = {}
         self.writes: dict[SSAValue, list[SSAValue]] = {}
         """Everything but constants that was put in each allocation."""
@@ -49,7 +46,7 @@ class Memory:
         """The most that each size of a view can be."""
         ranges = self._values.ranges
         buffer = self.buffers.get(view.root)
-        wholes = self.arrays[view.root][1] if buffer is None else buffer.extents
+        wholes = self.arrays.sizes[self.arrays.own[view.root]] if buffer is None else buffer.extents
         return [min(ranges.highest(view.axes[n].size), ranges(wholes[n])[1]) for n in view.kept]
 
     def read(self, view: View, shape: Sequence[int] = ()) -> SSAValue:
@@ -57,32 +54,27 @@ class Memory:
         check_shape(shape)
         if view.root in self.buffers:
             return self._values.widen(self._read_buffer(self.buffers[view.root], view, shape))
-        return self._values.widen(self._load(view, shape))
+        return self._values.widen(self.arrays.load(view, shape))
 
     def pad(self, value: SSAValue, sizes: Sequence[Index], number: float) -> SSAValue:
         """Put `number` in place of the junk past `sizes`."""
         shape, rest = tile.shape_of(value), self._values.number(number, tile.element_of(value))
         ends = [
-            shape[axis] if self._ends_in(value, axis, size, number) else size
+            shape[axis] if self.arrays.ends_in(value, axis, size, number) else size
             for axis, size in enumerate(sizes)
         ]
         return self._within(value, ends, rest)
 
     def check_writable(self, view: View, shape: Sequence[int]) -> None:
         check_shape(shape)
-        if shape and view.root in self.arrays:
-            self._window(view, shape)
+        if shape and view.root not in self.buffers:
+            self.arrays.window(view, shape)
 
     def write(self, view: View, value: SSAValue) -> None:
         if view.root in self.buffers:
             self._write_buffer(self.buffers[view.root], view, value)
         else:
-            self._store(view, value)
-
-    def add_atomically(self, view: View, value: SSAValue) -> None:
-        values, array = self._values, self.arrays[view.root][0]
-        term = values.broadcast(values.cast(value, tile.element_of(array)), [1])
-        values.insert(tile.AtomicAddOp(term, array, self._offsets(view)))
+            self.arrays.store(view, value)
 
     def _within(self, value: SSAValue, sizes: Sequence[Index], rest: SSAValue) -> SSAValue:
         values, shape = self._values, tile.shape_of(value)
@@ -94,83 +86,6 @@ class Memory:
         if not inside:
             return value
         return values.cast(values.merge(values.both(inside), value, rest), tile.element_of(value))
-
-    def _offsets(self, view: View) -> list[SSAValue]:
-        return [self._values.value(axis.offset) for axis in view.axes]
-
-    def _window(self, view: View, shape: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The window of an array that holds a view's tile, and the axes that it adds."""
-        if any(constant_of(view.axes[number].step) != 1 for number in view.spread):
-            raise NoTileFormError("it takes a view of an argument in steps other than 1")
-        sizes, covered = dict(zip(view.spread, shape)), range(view.spread[0], len(view.axes))
-        window = [sizes.get(number, 1) for number in covered]
-        check_shape(window)
-        return window, [place for place, number in enumerate(covered) if number not in sizes]
-
-    def _is_clipped(
-        self, array: SSAValue, axis: int, offset: Index, size: Index, most: int
-    ) -> bool:
-        """Whether a size falls short of `most` only at the array's edge."""
-        ranges = self._values.ranges
-        whole = next(sizes for own, sizes in self.arrays.values() if own is array)[axis]
-        room = combine(ranges.form(whole), ranges.form(offset), -1)
-        return ranges.reaches_one_of(size, [ranges.form(most), room])
-
-    def _ends_in(self, value: SSAValue, axis: int, size: Index, number: float | None) -> bool:
-        """Whether a tile has only its fill past `size`; and that is `number`, if given."""
-        shape = tile.shape_of(value)
-        if constant_of(size) == shape[axis]:
-            return True
-        if not isinstance(load := value.owner, tile.LoadOp):
-            return False
-        own = len(load.offsets) - len(shape) + axis
-        fill = 0 if load.fill is None else load.fill.value.data
-        return number in (None, fill) and self._is_clipped(
-            load.array, own, load.offsets[own], size, shape[axis]
-        )
-
-    def _load(self, view: View, shape: Sequence[int]) -> SSAValue:
-        values, array = self._values, self.arrays[view.root][0]
-        if not shape:
-            return values.result(memref.LoadOp.get(array, self._offsets(view)))
-        window, added = self._window(view, shape)
-        value = values.result(tile.LoadOp(array, self._offsets(view), window))
-        for axis in reversed(added):
-            value = values.pick(value, axis, 0)
-        return value
-
-    def _store(self, view: View, value: SSAValue) -> None:
-        values, array = self._values, self.arrays[view.root][0]
-        value, shape = values.cast(value, tile.element_of(array)), tile.shape_of(value)
-        if not shape:
-            values.insert(memref.StoreOp.get(value, array, self._offsets(view)))
-            return
-        _, added = self._window(view, shape)
-        spread = [view.axes[number] for number in view.spread]
-
-        def store_whole() -> None:
-            values.insert(tile.StoreOp(values.expand(value, added), array, self._offsets(view)))
-
-        def store_one(indices: Sequence[SSAValue]) -> None:
-            element, own = value, dict(zip(view.spread, indices))
-            for index in indices:
-                element = values.pick(element, 0, index)
-            self._store(view.element(values, [own.get(n, 0) for n in view.kept]), element)
-
-        # A store stops only at the array's edge. A view that stops sooner is stored by elements.
-        is_whole = []
-        for number, axis, most in zip(view.spread, spread, shape):
-            if not self._is_clipped(array, number, axis.offset, axis.size, most):
-                room = values.subtract(self.arrays[view.root][1][number], axis.offset)
-                is_whole.append(values.compare("ge", axis.size, values.minimum(most, room)))
-        if not is_whole:
-            store_whole()
-            return
-        self._control.branch(
-            values.both(is_whole),
-            store_whole,
-            lambda: self._control.each_point([axis.size for axis in spread], [], store_one),
-        )
 
     def _candidates(self, buffer: Buffer, view: View) -> list[tuple[Cell, SSAValue | None]]:
         """The cells that a view may be in, each with the condition for that unless it is alone."""
@@ -264,22 +179,13 @@ class Memory:
         if tile.is_tile(value):
             spread = [(axis, extent) for axis, extent in zip(box, shape) if axis.is_spread]
             if isinstance(load := value.owner, tile.LoadOp) and all(map(_is_from_start, box)):
-                value = self._reload(load, [extent for _, extent in spread], load.fill)
+                value = self.arrays.reload(load, [extent for _, extent in spread], load.fill)
             for place, (axis, extent) in enumerate(spread):
                 if not _is_from_start(axis) or extent != tile.shape_of(value)[place]:
                     shifted = values.apply("subi", values.positions(extent, 0, 1), axis.offset)
                     value = values.gather(value, place, values.divide(shifted, axis.step))
             value = values.expand(value, [n for n, axis in enumerate(box) if not axis.is_spread])
         return values.broadcast(value, shape)
-
-    def _reload(self, load: tile.LoadOp, shape: Sequence[int], fill: tile.Fill | None) -> SSAValue:
-        """A load like `load`, at the same point of the program."""
-        if (tuple(shape), fill) == (load.window, load.fill):
-            return load.tile
-        with self._values.at(InsertPoint.after(load)):
-            again = self._values.insert(tile.LoadOp(load.array, load.offsets, shape, fill))
-        again.location = load.location
-        return again.tile
 
     def _overlay(self, placed: SSAValue, box: Sequence[Axis], cell: Cell) -> SSAValue:
         """`placed` inside `box`, and what the cell holds outside."""
@@ -292,9 +198,9 @@ class Memory:
         if all(map(_is_from_start, box)) and (number := number_in(old)) is not None:
             sizes, element = [axis.size for axis in box], tile.element_of(placed)
             if isinstance(load := placed.owner, tile.LoadOp) and all(
-                self._ends_in(placed, axis, size, None) for axis, size in enumerate(sizes)
+                self.arrays.ends_in(placed, axis, size, None) for axis, size in enumerate(sizes)
             ):
-                return self._reload(load, shape, _fill(number, element))
+                return self.arrays.reload(load, shape, _fill(number, element))
             rest = values.number(number, element)
             result = self._within(placed, sizes, rest)
             self._padded[result] = _Padded(placed, sizes, rest)

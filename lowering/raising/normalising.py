@@ -13,12 +13,14 @@ from xdsl.ir.affine import AffineMap
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import tile
-from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.builder import FoldingBuilder, constant_of
 from tilepipe.dialects.linalg import generic
 from tilepipe.dialects.locations import op_name
 from tilepipe.dialects.upstream import ATOMIC_KINDS, forall_bounds
+from tilepipe.lowering.analysis.effects import is_buffer
 from tilepipe.lowering.raising.affine import apply_map
 from tilepipe.lowering.raising.buffers import root_of
+from tilepipe.lowering.raising.pruning import keep_results
 from tilepipe.lowering.raising.refusals import refusal
 from tilepipe.lowering.raising.values import Values
 
@@ -42,6 +44,10 @@ def normalise(function: func.FuncOp) -> None:
                 _inline(op)
             case "scf.forall":
                 _forall(builder, op)
+            case "scf.for" | "pipe.block":
+                _forward_memrefs(op)
+            case "memref.copy" if op.operands[0] is op.operands[1]:
+                Rewriter.erase_op(op)
             case "affine.for":
                 _affine_for(builder, op)
             case "affine.load" | "affine.store":
@@ -93,6 +99,28 @@ def _inline(op: Operation) -> None:
     Rewriter.erase_op(terminator)
 
 
+def _forward_memrefs(op: Any) -> None:
+    """Bufferization leaves memrefs that a loop only passes round. Their uses get them directly."""
+    *_, end = op.body.block.ops
+    for position in reversed(range(len(op.results))):
+        if not is_buffer(given := end.operands[position]):
+            continue
+        if isinstance(op, scf.ForOp):
+            carried, first = op.body.block.args[position + 1], op.iter_args[position]
+            if given not in (carried, first):
+                continue
+            carried.replace_all_uses_with(given := first)
+        op.results[position].replace_all_uses_with(given)
+    kept = [r for r in op.results if not is_buffer(r) or _is_chosen(op, r.index)]
+    if len(kept) < len(op.results):
+        keep_results(op, kept)
+
+
+def _is_chosen(op: Any, position: int) -> bool:
+    end = op.body.block.last_op
+    return isinstance(op, scf.ForOp) and end.operands[position] is not op.iter_args[position]
+
+
 def _with_terminator(op: Operation, terminator: Operation) -> Region:
     region = op.detach_region(0)
     assert region.block.last_op is not None
@@ -104,6 +132,8 @@ def _forall(builder: FoldingBuilder, op: Operation) -> None:
     if op.results:
         raise refusal(op, "it works on tensors", "bufferize it first")
     lower, upper, step = ([builder.value(x) for x in bounds] for bounds in forall_bounds(op))
+    if any(number is not None and number < 1 for number in map(constant_of, step)):
+        raise refusal(op, "a step is not positive", "count upwards")
     builder.insert(scf.ParallelOp(lower, upper, step, _with_terminator(op, scf.ReduceOp())))
     Rewriter.erase_op(op)
 

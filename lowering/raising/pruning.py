@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from xdsl.dialects import func, scf
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
@@ -40,6 +40,12 @@ def prune(function: func.FuncOp) -> None:
             _drop_results(op, live)
 
 
+def keep_results(op: Operation, kept: Collection[SSAValue]) -> None:
+    """Replace a loop, a branch or a block by one with fewer results. Nothing uses the others."""
+    _drop_operands(op, kept)
+    _drop_results(op, kept)
+
+
 def _has_effect(op: Operation) -> bool:
     if isinstance(op, tile.GridOp | func.ReturnOp):
         return True
@@ -63,14 +69,14 @@ def _needs(item: Operation | SSAValue) -> Iterator[Operation | SSAValue]:
         yield loop.results[item.index - 1] if item.index else loop
 
 
-def _drop_operands(op: scf.ForOp | scf.IfOp, live: set[Operation | SSAValue]) -> None:
+def _drop_operands(op: Operation, live: Collection[Operation | SSAValue]) -> None:
     for user in (*_yields(op), *([op] if isinstance(op, scf.ForOp) else [])):
         fixed = len(user.operands) - len(op.results)
         carried = zip(user.operands[fixed:], op.results)
         user.operands = [*user.operands[:fixed], *(v for v, result in carried if result in live)]
 
 
-def _drop_results(op: scf.ForOp | scf.IfOp, live: set[Operation | SSAValue]) -> None:
+def _drop_results(op: Operation, live: Collection[Operation | SSAValue]) -> None:
     if isinstance(op, scf.ForOp):
         body = op.body.block
         for argument, result in zip(body.args[1:], op.results):
@@ -80,6 +86,7 @@ def _drop_results(op: scf.ForOp | scf.IfOp, live: set[Operation | SSAValue]) -> 
     smaller = type(op).create(
         operands=op.operands,
         result_types=[result.type for result in kept],
+        properties=op.properties,
         attributes=op.attributes,
         regions=[op.detach_region(0) for _ in op.regions],
         location=op.location,

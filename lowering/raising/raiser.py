@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -23,13 +24,20 @@ from tilepipe.lowering.raising.buffers import Buffer, Cell, root_of
 from tilepipe.lowering.raising.control import Control
 from tilepipe.lowering.raising.memory import Memory
 from tilepipe.lowering.raising.refusals import refusal
-from tilepipe.lowering.raising.structured import Structure, TileForm
+from tilepipe.lowering.raising.structure import Structure
+from tilepipe.lowering.raising.structured import TileForm, limits_of
 from tilepipe.lowering.raising.values import MAX_ELEMENTS, NoTileFormError, Values
 from tilepipe.lowering.raising.views import ALIASES, Axis, View, box_of, filled_in, surviving_axes
+
+_LARGEST_WHOLE = 1 << 14
+_PIECES = (1, 2048, 64, 64, 16)
+"""An op on arrays with more elements than that is cut into tiles, with these sides for each count
+of loops."""
 
 _WAYS_OUT = {
     "scf.": "use scf.for, scf.if and scf.parallel",
     "memref.": "take views with memref.subview, and pass other memory as arguments",
+    "cf.": "assert only on the arguments' sizes and scalars, at the top level of the function",
     "pipe.": "compile the loop as it was before software-pipeline",
     "gpu.": "write threads and blocks as scf.parallel or scf.forall, which need no barriers",
     "tile.": "put a kernel that has tile ops in a tile.grid",
@@ -46,7 +54,7 @@ class Raiser:
         self.memory = Memory(values, self._control)
         self.scalars: dict[SSAValue, SSAValue] = {}
         self.views: dict[SSAValue, View] = {}
-        self.remarks: list[Error] = []
+        self.remarks: dict[Operation, Error] = {}
         """On what is right, but slow."""
         self._point: Sequence[SSAValue] = ()
         """The counters of the `linalg` op that is being done by elements."""
@@ -194,39 +202,77 @@ class Raiser:
     def _memref_atomic_rmw(self, op: memref.AtomicRMWOp) -> Sequence[SSAValue]:
         element, term = self._element(op), self.scalars[op.value]
         is_sum = op.kind.value.data in map(ATOMIC_KINDS.index, ("addf", "addi"))
-        is_array = element.root in self.memory.arrays
+        is_array = element.root in self.memory.arrays.own
         if not (is_sum and is_array and op.result.type in (f32, i32)) or op.result.first_use:
             raise refusal(
                 op,
                 "across blocks, a kernel can only add an f32 or i32 to an argument, with no result",
                 "use scf.for in place of the parallel loop",
             )
-        self.memory.add_atomically(element, term)
+        self.memory.arrays.add_atomically(element, term)
         return [term]
 
     def _linalg_index(self, op: Any) -> Sequence[SSAValue]:
         return [self._point[op.dim.value.data]]
 
     def _structured(self, op: Operation) -> None:
-        values = self._values
-        if op.results or not all(v in self.views or v in self.scalars for v in op.operands):
+        if op.results or not is_buffer(op.operands[-1]):
             raise refusal(op, "it works on tensors", "bufferize it first")
         structure = Structure.of(op, [self.views.get(v) or self.scalars[v] for v in op.operands])
-        if 0 in map(constant_of, structure.sizes):
-            return
-        try:
-            TileForm(structure, values, self.memory, self.arithmetic).build(
-                self.scalars.__getitem__
-            )
-        except NoTileFormError as reason:
-            self.remarks.append(
-                Error(f"this runs one element at a time, because {reason}", place_of(op))
-            )
-            visit = functools.partial(self._one_point, structure)
-            self._control.each_point(structure.sizes, self._cells_written_in(op), visit)
+        if 0 not in map(constant_of, structure.sizes):
+            self._in_pieces(structure)
 
-    def _one_point(self, structure: Structure, point: Sequence[SSAValue]) -> None:
+    def _in_pieces(self, structure: Structure, reason: str = "") -> None:
+        """On whole tiles if it can be; or else with a loop of the kernel for one of its own."""
+        values, op = self._values, structure.op
+        limits = limits_of(structure, values, self.memory)
+        roots = [operand.root for operand in structure.operands if isinstance(operand, View)]
+        piece = _PIECES[min(len(structure.loops), len(_PIECES) - 1)]
+        long = [loop for loop in structure.loops if limits[loop] > piece]
+        is_large = any(
+            math.prod(limits[loop] for loop in index_map.used_dims()) > _LARGEST_WHOLE
+            for index_map in structure.maps
+        )
+        if (
+            long
+            and is_large
+            and structure.has_free_order
+            and {*roots} <= self.memory.arrays.own.keys()
+        ):
+            if not self._grid:
+                self._remark(op, "this works on whole arrays, and runs in one block; tile it")
+            self._each_piece(structure, long[0], piece, reason)
+        elif not structure.loops:
+            if reason:
+                self._remark(op, f"this runs one element at a time, because {reason}")
+            self._one_point(structure)
+        else:
+            try:
+                form = TileForm(structure, values, self.memory, self.arithmetic)
+                form.build(self.scalars.__getitem__)
+            except NoTileFormError as error:
+                self._each_piece(structure, structure.loops[0], 1, str(error))
+
+    def _each_piece(self, structure: Structure, loop: int, length: int, reason: str) -> None:
+        values, axis = self._values, structure.box[loop]
+
+        def build(start: SSAValue, _: object) -> list[SSAValue]:
+            is_even = values.ranges.is_multiple(axis.size, length)
+            size = length if is_even else values.minimum(length, values.subtract(axis.size, start))
+            values.location = structure.op.location
+            self._in_pieces(
+                structure.piece(loop, Axis(values.add(axis.offset, start), size)), reason
+            )
+            return []
+
+        self._control.loop([0, axis.size, length], [], self._cells_written_in(structure.op), build)
+
+    def _remark(self, op: Operation, message: str) -> None:
+        self.remarks[op] = Error(message, place_of(op))
+
+    def _one_point(self, structure: Structure) -> None:
         values, body = self._values, structure.body
+        point = [values.value(axis.offset) for axis in structure.box]
         elements = [
             x.element(values, apply_map(values, index_map, point)) if isinstance(x, View) else x
             for x, index_map in zip(structure.operands, structure.maps)

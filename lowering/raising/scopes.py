@@ -5,37 +5,23 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import IntegerAttr, MemRefType, NoneAttr, StringAttr
+from xdsl.dialects.builtin import MemRefType, i8
 from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.locations import describe_value, place_of
+from tilepipe.dialects.queries import chip_of
 from tilepipe.dialects.vdev import DEVICE, DeviceAttr
 from tilepipe.errors import ScheduleError
 
-# TVM's names, the address spaces of NVVM and ROCDL, and those of the `gpu` dialect.
-_SYNONYMS = {
-    **dict.fromkeys(("shared.dyn", "3", "#gpu.address_space<workgroup>"), tile.SHARED),
-    **dict.fromkeys(("warp", "5", "#gpu.address_space<private>"), tile.LOCAL),
-    **dict.fromkeys(("0", "1", "#gpu.address_space<global>"), tile.GLOBAL),
-}
-
 
 def scope_of(buffer: SSAValue) -> str | None:
-    """The scope that an allocation asks for. "global" is where a buffer is if nobody chose."""
-    assert isinstance(buffer.type, MemRefType)
-    stated = buffer.owner.attributes.get(DEVICE) if isinstance(buffer.owner, Operation) else None
-    match space := stated or buffer.type.memory_space:
-        case NoneAttr():
-            return None
-        case DeviceAttr():
-            name = space.scope_name or tile.GLOBAL
-        case StringAttr():
-            name = tile.LOCAL if space.data.startswith("wmma.") else space.data
-        case _:
-            name = str(space.value.data if isinstance(space, IntegerAttr) else space)
-    name = _SYNONYMS.get(name, name)
-    return None if name == tile.GLOBAL else name
+    """The scope that an allocation asks for. That of arrays is where it is if nobody chose."""
+    allocation = buffer.owner
+    assert isinstance(allocation, Operation)
+    chip, stated = chip_of(allocation), allocation.attributes.get(DEVICE)
+    name = chip.scope_in(buffer.type if stated is None else MemRefType(i8, [], memory_space=stated))
+    return None if name == chip.array_scope else name
 
 
 def assign_scopes(

@@ -122,7 +122,7 @@ def bind_arguments(
             if size != DYNAMIC_INDEX:
                 message = f"axis {axis} of `{tile.name_of(own)}` must have size {size}"
                 values.insert(cf.AssertOp(values.compare("eq", actual, size), message))
-        raiser.memory.arrays[source] = own, sizes
+        raiser.memory.arrays.own[source], raiser.memory.arrays.sizes[own] = own, sizes
         raiser.views[source] = View.whole(source, sizes)
 
 

@@ -10,15 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xdsl.dialects.builtin import f32, i1
-from xdsl.ir import Block, Operation, SSAValue
-from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineMap
+from xdsl.dialects.builtin import f32, i1, i64
+from xdsl.ir import Operation, SSAValue
+from xdsl.ir.affine import AffineDimExpr
 
 from tilepipe.dialects import tile
-from tilepipe.dialects.builder import Index, constant_of
+from tilepipe.lowering.raising.affine import apply_map
 from tilepipe.lowering.raising.arithmetic import Arithmetic
 from tilepipe.lowering.raising.memory import Memory
-from tilepipe.lowering.raising.refusals import refusal
+from tilepipe.lowering.raising.structure import Structure
 from tilepipe.lowering.raising.values import (
     MAX_ELEMENTS,
     NoTileFormError,
@@ -41,65 +41,10 @@ _REDUCTIONS: dict[str, tuple[str, float]] = {
 }
 
 
-@dataclass(frozen=True)
-class Structure:
-    """A nest of loops, in which `maps` index the operands and `body` computes the outputs."""
-
-    op: Operation
-    maps: Sequence[AffineMap]
-    body: Block
-    operands: Sequence[View | SSAValue]
-
-    @staticmethod
-    def of(op: Any, operands: Sequence[View | SSAValue]) -> Structure:
-        if op.results or not isinstance(operands[-1], View):
-            raise refusal(op, "it works on tensors", "bufferize it first")
-        if op.name == "linalg.broadcast":
-            rank, added = len(operands[1].sizes), op.dimensions.get_values()  # type: ignore[union-attr]
-            maps = [_without(rank, added), _without(rank, ())]
-        elif op.name == "linalg.reduce":
-            rank, removed = len(operands[0].sizes), op.dimensions.get_values()  # type: ignore[union-attr]
-            maps = [_without(rank, ()), _without(rank, removed)]
-        else:
-            maps = [attribute.data for attribute in op.get_indexing_maps()]
-        return Structure(op, maps, op.regions[0].block, operands)
-
-    @property
-    def yielded(self) -> Sequence[SSAValue]:
-        assert self.body.last_op is not None
-        return self.body.last_op.operands
-
-    @property
-    def outputs(self) -> range:
-        return range(len(self.operands) - len(self.yielded), len(self.operands))
-
-    def view(self, number: int) -> View:
-        view = self.operands[number]
-        assert isinstance(view, View)
-        return view
-
-    def each_loop(self, measure: Callable[[View], Sequence[Any]]) -> list[list[Any]]:
-        """For each loop, a measure of every axis that it runs over."""
-        found: list[list[Any]] = [[] for _ in range(self.maps[0].num_dims)]
-        for operand, index_map in zip(self.operands, self.maps):
-            for result, entry in zip(
-                index_map.results, measure(operand) if isinstance(operand, View) else ()
-            ):
-                if isinstance(result, AffineDimExpr):
-                    found[result.position].append(entry)
-        return found
-
-    @property
-    def sizes(self) -> list[Index]:
-        """Of the loops. In a valid op, every axis of a loop has the same."""
-        return [
-            min(sizes, key=lambda size: constant_of(size) is None)
-            for sizes in self.each_loop(lambda view: view.sizes)
-        ]
-
-
-def _without(rank: int, dropped: Sequence[int]) -> AffineMap:
-    return AffineMap(rank, 0, tuple(AffineDimExpr(n) for n in range(rank) if n not in dropped))
+def limits_of(structure: Structure, values: Values, memory: Memory) -> list[int]:
+    """The most iterations that each loop can have."""
+    pairs = zip(structure.sizes, structure.each_loop(memory.limits))
+    return [max(min(values.ranges.highest(size), *limits), 1) for size, limits in pairs]
 
 
 @dataclass(frozen=True)
@@ -118,8 +63,8 @@ class TileForm:
         self._structure, self._values = structure, values
         self._memory, self._arithmetic = memory, arithmetic
         self._sizes = structure.sizes
-        self._limits = [max(min(limits), 1) for limits in structure.each_loop(memory.limits)]
-        self._loops = [n for n, size in enumerate(self._sizes) if constant_of(size) != 1]
+        self._limits = limits_of(structure, values, memory)
+        self._loops = structure.loops
         self._known: dict[SSAValue, _Lanes] = {}
         if any(limit > MAX_ELEMENTS for limit in self._limits):
             raise NoTileFormError("one of its sizes has no bound that a tile could hold")
@@ -153,13 +98,14 @@ class TileForm:
         return [self._limits[loop] for loop in loops]
 
     def _operand(self, number: int) -> tuple[View, list[int]]:
-        box, loops = [], []
-        for result in self._structure.maps[number].results:
-            if isinstance(result, AffineConstantExpr):
-                box.append(Axis(result.value, 1))
+        box, loops, index_map = [], [], self._structure.maps[number]
+        starts = apply_map(self._values, index_map, [a.offset for a in self._structure.box])
+        for result, start in zip(index_map.results, starts):
+            if result.used_dims().isdisjoint(self._loops):
+                box.append(Axis(start, 1))
             elif isinstance(result, AffineDimExpr) and result.position not in loops:
-                box.append(Axis(0, self._sizes[result.position]))
-                loops += [result.position] * box[-1].is_spread
+                box.append(self._structure.box[result.position])
+                loops.append(result.position)
             else:
                 raise NoTileFormError("it indexes an operand by more than a choice of its loops")
         return self._structure.view(number).part(self._values, box), loops
@@ -198,14 +144,16 @@ class TileForm:
         values = self._values
         if op.name == "linalg.index":
             loop = op.dim.value.data
-            self._known[op.result] = (
-                _Lanes(values.positions(self._limits[loop], 0, 1), [loop])
-                if loop in self._loops
-                else _Lanes(values.value(0))
-            )
+            lanes = _Lanes(values.value(self._structure.box[loop].offset))
+            if loop in self._loops:
+                positions = values.positions(self._limits[loop], 0, 1)
+                lanes = _Lanes(values.apply("addi", positions, lanes.value), [loop])
+            self._known[op.result] = lanes
             return
-        if not op.name.startswith(("arith.", "math.")):
+        if not op.name.startswith(("arith.", "math.")) or len(op.results) != 1:
             raise NoTileFormError(f"its body has {op.name}")
+        if i64 in op.result_types and op.name in ("arith.addi", "arith.subi", "arith.muli"):
+            raise NoTileFormError("only scalars are known to keep an i64 within 32 bits")
         operands = [self._lanes(operand) for operand in op.operands]
         if op.name.endswith(("divsi", "divui", "remsi", "remui", "shli", "shrsi", "shrui")):
             operands[1] = self._padded(operands[1], self._loops, 1)  # Junk may be undefined here.

@@ -5,10 +5,13 @@ import re
 
 import numpy as np
 
+from tests.support import A100
 from tilepipe import dtypes
 from tilepipe.dialects import parse
-from tilepipe.lowering.raising import choose_function, raise_function
+from tilepipe.lowering.raising import choose_function
 from tilepipe.sim import run
+from tilepipe.targets.imported import raise_for
+from tilepipe.targets.target import Target
 
 ANY = "strided<[{}], offset: ?>"
 
@@ -65,8 +68,8 @@ def generic(maps, operands, arguments, body):
     )
 
 
-def raised(text, scopes=("shared", "local")):
-    return raise_function(choose_function(parse(text, "in.mlir"), None), scopes)
+def raised(text):
+    return raise_for(choose_function(parse(text, "in.mlir"), None), Target(A100), None)
 
 
 def arrays_for(text, *given, seed=0):

@@ -218,14 +218,15 @@ def test_choosing_the_function_and_the_target():
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        (3, "not a int"),
+        (3, "not an object of type int"),
+        ("func.func @f(%x: memref<4xf32>) { func.return }", "writes to none of its arguments"),
         ("", "no function"),
         ("missing.mlir", "cannot read missing.mlir"),
         ("func.func @f(%x: f32) -> f32 { func.return %x : f32 }", "returns values"),
         ("func.func @f(%x: memref<4xf64>) { func.return }", "`x` is memref<4xf64>"),
         (TWO_STAGES.replace("stage = [0, 1]", "stage = [1, 0]"), "would change this loop's result"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_mistakes(given, words):
     with pytest.raises(tp.Error, match=words):

@@ -34,6 +34,7 @@ ON_TILES = {
     "linalg.broadcast ins(%V) outs(%B) dimensions = [1]",
     "reduce": "linalg.reduce { arith.addf } ins(%A) outs(%V) dimensions = [1]\n"
     "linalg.reduce { arith.minnumf } ins(%B) outs(%V) dimensions = [0]",
+    "product of rows": "linalg.reduce { arith.mulf } ins(%A) outs(%V) dimensions = [0]",
     "matvec": "%r = view %B[3, 0] [_, 8]\nlinalg.matvec ins(%A, %r) outs(%V)",
     "dot": "%r = view %B[0, 3] [8, _]\n%s = view %A[1, 1] [_, _]\nlinalg.dot ins(%V, %r) outs(%s)",
     "maps": generic(
@@ -56,6 +57,18 @@ ON_TILES = {
         f"{XY}, %z: f32",
         "%r = arith.addf %z, %y : f32; %r : f32",
     ),
+    "memrefs that are passed round": """%t = memref.alloc() : memref<8x8xf32>
+        %r = scf.for %k = %c0 to %c3 step %c1 iter_args(%m = %t) -> ($t) {
+          %row = scf.execute_region -> $V {
+            %u = memref.alloc() : memref<8xf32>
+            copy %V, %u
+            scf.yield %u : $V
+          }
+          linalg.broadcast ins(%row : $V) outs(%m : $t) dimensions = [0]
+          memref.copy %m, %m : $t to $t
+          scf.yield %m : $t
+        } {software_pipeline_stage = [0, 1, 1], software_pipeline_order = [0, 1, 2]}
+        memref.copy %r, %A : $t to $A""",
     "column": "%a = view %A[0, 2] [8, 1]\n%b = view %B[0, 5] [8, 1]\ncopy %a, %b",
     "parts of a buffer": """%t = memref.alloca() : memref<8x8xf32>
         copy %A, %t
@@ -142,7 +155,7 @@ def test_loops_whose_order_matters_keep_it(access, target):
     [
         ("%a = view %A[0, 0] [4, 4] [2, 2]\n%b = view %B[1, 1] [4, 4]\ncopy %b, %a", "steps"),
         (generic("ii->i", "ins(%A) outs(%V)", XY, "%x : f32"), "choice of its loops"),
-        ("linalg.reduce { arith.mulf } ins(%A) outs(%V) dimensions = [0]", "other than a sum"),
+        ("linalg.reduce { arith.mulf } ins(%A) outs(%V) dimensions = [1]", "other than a sum"),
         (
             generic(
                 "ij->ij",
@@ -329,6 +342,53 @@ def test_a_parallel_loop_that_cannot_be_the_grid_is_a_loss(beside):
     assert "runs in order" in result.losses[0].message
 
 
+@pytest.mark.parametrize(
+    ("shapes", "body", "tile_op"),
+    [
+        (("2x3x4", "2x4x5", "2x3x5"), "linalg.batch_matmul ins(%A, %B) outs(%C)", "tile.dot"),
+        (
+            ("2x3x4", "1", "3x2x4"),
+            "linalg.transpose ins(%A) outs(%C) permutation = [1, 0, 2]",
+            "tile.store",
+        ),
+        (("130x129", "129x70", "130x70"), "linalg.matmul ins(%A, %B) outs(%C)", "tile.dot"),
+        (("17000", "17000", "17000"), "linalg.add ins(%A, %B) outs(%C)", "tile.store"),
+    ],
+)
+def test_what_is_no_single_tile_is_done_in_pieces(shapes, body, tile_op):
+    parameters = ", ".join(f"%{name}: memref<{shape}xf32>" for name, shape in zip("ABC", shapes))
+    result = assert_raised_exactly(function(parameters, body))
+    assert (count(result, tile_op), count(result, "memref.store")) == (1, 0)
+
+
+def test_whole_arrays_of_any_size():
+    body = generic(
+        "ij,j->i",
+        "ins(%A, %V) outs(%W)",
+        f"{XY}, %z: f32",
+        "%i = linalg.index 1 : index; %k = arith.index_cast %i : index to i32;"
+        "%f = arith.sitofp %k : i32 to f32; %p = arith.mulf %x, %f : f32;"
+        "%r = arith.addf %z, %p : f32; %r : f32",
+    )
+    text = function("%A: memref<?x?xf32>, %V: memref<?xf32>, %W: memref<?xf32>", body)
+    runs = [arrays_for(text, (m, n), n, m) for m, n in ((0, 3), (3, 0), (2, 70), (66, 2))]
+    assert "runs in one block" in assert_raised_exactly(text, *runs).remarks[0].message
+
+
+def test_asserts_on_the_arguments_become_preconditions():
+    body = """%p = arith.cmpi sle, %n, %c8 : index
+        cf.assert %p, "n is at most 8"
+        scf.forall (%i) in (%n) {
+          %x = load %A[%i, %i]
+          store %x, %V[%i]
+        }"""
+    text = function(f"{SQUARES}, %n: index", body)
+    result = assert_raised_exactly(text, arrays_for(text, 5))
+    assert not result.losses
+    with pytest.raises(tp.Error, match="n is at most 8"):
+        run(result.module, *arrays_for(text, 9))
+
+
 def test_atomics():
     body = """scf.forall (%i) in (8) {
         %x = load %A[%i, %i]
@@ -379,7 +439,7 @@ def test_calls_are_inlined():
         ("%x = memref.collapse_shape %A [[0, 1]] : $A into memref<64xf32>", "memref.subview"),
         ("%n = memref.dim %A, %i : $A", "not a constant"),
         ("%t = memref.alloc(%i) : memref<?xf32>", "no fixed bound"),
-        ("%t = memref.alloc() : memref<9999x9999xf32>\ncopy %t, %t", "at most"),
+        ("%t = memref.alloc() : memref<9999x9999xf32>\nlinalg.exp ins(%t) outs(%t)", "at most"),
         ("memref.dealloc %A : $A", "cannot free its argument"),
         ("%p = arith.constant true %m = arith.select %p, %A, %B : $A", "chooses a memref"),
         ("%t = tensor.empty() : tensor<4xf32>", "tensor.empty: .*lower it"),
