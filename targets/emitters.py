@@ -32,6 +32,8 @@ class _GpuEmitter(Emitter):
     """Which function to compile, if the module has several."""
     strict: bool = False
     """Falling short of the schedule is an error, and not a warning."""
+    aligned: bool = False
+    """Take the sizes and strides that the types leave open to be multiples of 16 bytes."""
 
     def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
         function = choose_function(module, self.function or None)
@@ -41,7 +43,7 @@ class _GpuEmitter(Emitter):
         if not any(ops_of(function, tile.GridOp)):
             kernel.arg_attrs = ArrayAttr(
                 DictionaryAttr(
-                    facts_in(source.type, hopeful=False).to_attributes()
+                    facts_in(source.type, hopeful=self.aligned).to_attributes()
                     | tile.argument_attributes(own)
                 )
                 for source, own in zip(function.args, kernel.args)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
+import torch  # type: ignore[import-not-found, unused-ignore]
 from xdsl.dialects import func
 
 from tilepipe.compiled import CompiledKernel

@@ -103,7 +103,8 @@ def _replace(nest: _Nest, accesses: dict[Access, list[Form]]) -> None:
     builder = FoldingBuilder(InsertPoint.before(nest.loop), nest.loop.location)
     loads = [op for op in accesses if isinstance(op, memref.LoadOp)]
     stores = [op for op in accesses if isinstance(op, memref.StoreOp)]
-    views, maps = zip(*(_view(builder, nest, op.memref, accesses[op]) for op in (*loads, *stores)))
+    operands: list[Access] = [*loads, *stores]
+    views, maps = zip(*(_view(builder, nest, op.memref, accesses[op]) for op in operands))
     body = Block(arg_types=map(tile.element_of, views))
     new: dict[SSAValue, SSAValue] = {load.res: argument for load, argument in zip(loads, body.args)}
     with builder.at(body):
