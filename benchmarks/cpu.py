@@ -106,7 +106,9 @@ def rows(options):
         peer = partial(torch.softmax, tensors[0], 1, out=tensors[3])
         yield row(f"softmax {size}, torch", peer, kernels.softmax, [x, out], options)
         peer = partial(torch.nn.functional.layer_norm, tensors[0], shape[1:], *tensors[1:3])
-        yield row(f"layer norm {size}, torch", peer, kernels.layer_norm, [x, weight, bias, out], options)
+        yield row(
+            f"layer norm {size}, torch", peer, kernels.layer_norm, [x, weight, bias, out], options
+        )
 
 
 _COMPILE = """
@@ -125,7 +127,9 @@ def overheads(options):
     def cold():
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"TILEPIPE_CACHE_DIR": cache}
-            return subprocess.check_output([sys.executable, "-c", _COMPILE], env=environment).split()
+            return subprocess.check_output(
+                [sys.executable, "-c", _COMPILE], env=environment
+            ).split()
 
     first, later = np.array([cold() for _ in range(5)], float).min(axis=0)
     print(f"matmul compiles in {later:.2f} s; with every import, the first takes {first:.2f} s")

@@ -12,7 +12,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import dce
 
 from tilepipe.dialects import tile
+from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.errors import Error
+from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.branches import SplitLoadsFromBranches
 from tilepipe.lowering.memory_plan import MemoryPlan, plan_memory
 from tilepipe.lowering.pipeliner import expand_loops, outline_loops, ring_loops
@@ -46,6 +49,8 @@ class CpuProgram(Program):
 def lower(module: ModuleOp, default_depth: int) -> CpuProgram:
     processor = processor_of(chip_of(module))
     apply_pattern(FuseAddIntoProduct(), module)
+    if not written_buffers(module):
+        raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
     dce(module)
     apply_pattern(SplitLoadsFromBranches(), module)
     outline_loops(module)

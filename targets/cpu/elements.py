@@ -36,9 +36,11 @@ class Elements:
 
     def window(self, op: tile.WindowOp, offsets: Sequence[Value] = ()) -> Window:
         given = getattr(op, "fill", None)
-        fill = casts.constant(self.code, given.value.data if given else 0, tile.dtype_of(op.array))
+        number = 0 if given is None else given.value.data
+        fill = casts.constant(self.code, number, tile.dtype_of(op.array))
         offsets = offsets or [self.index(offset) for offset in op.offsets]
-        return self.arrays[op.array].window(offsets, op.window, fill, self.processor.has_masks)
+        window = self.arrays[op.array].window(offsets, op.window, fill, self.processor.has_masks)
+        return window if op.extent is None else window.cut_to(op.reach)
 
     def prepare(self, op: Operation) -> None:
         """Write what every element of a tile has in common."""
@@ -97,7 +99,7 @@ class Elements:
         if isinstance(op, tile.ReadOp):
             return self.buffers[op.buffer].load(run)
         if isinstance(op, tile.IotaOp):
-            first = self.code.wide(run.index[0]).to("trunc", INT)
+            first = self.code.wide(run.start[0]).to("trunc", INT)
             return self.code.numbers(range(run.lanes), INT) + first
         source_run = self._run_in_source(op, run)
         if source_run is not None:

@@ -281,10 +281,10 @@ class Function:
 
     def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Index]:
         """Gives the counter once, while the loop's body is written."""
-        is_known = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)
-        if is_known and stop - start <= step:  # type: ignore[operator]
-            yield from [start] if start < stop else []  # type: ignore[operator]
-            return
+        match start, stop, step:
+            case int(first), int(end), int(stride) if end - first <= stride:
+                yield from range(first, end, stride)
+                return
         counter = Variable(self.wide(start))
         with self.repeat() as loop:
             loop.only_while((current := counter.get()) < stop)

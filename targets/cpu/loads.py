@@ -6,8 +6,10 @@ through the kernel is prefetched at its stage, and later read where it is.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.queries import ops_of
@@ -15,6 +17,7 @@ from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.targets.cpu.copies import LONGEST_PIECE, row_bytes
 from tilepipe.targets.cpu.fusion import IN_PLACE, producer
+from tilepipe.targets.cpu.prefetches import CACHED
 from tilepipe.targets.cpu.tables import LINE_BYTES
 from tilepipe.targets.summary import note, size_in_bytes
 
@@ -27,20 +30,20 @@ def choose_load_paths(root: Operation) -> int:
         note(load, "synchronous")
     for copy in ops_of(root, tile.CopyOp):
         note(copy, "synchronous, packed")
-    written, packed = written_buffers(root), {}
+    written, streamed, packed = written_buffers(root), [], {}
     for block in filter(_is_early, ops_of(root, pipe.BlockOp)):
         work = [op for op in block.body.walk() if not (is_loose(op) or op.regions)]
         for copy in ops_of(block, tile.CopyOp):
             if row_bytes(copy) < LINE_BYTES:
                 note(copy, "synchronous, packed; its contiguous runs are under a cache line")
             elif copy.array not in written and _only_streams(copy):
-                note(copy, "prefetched during the compute before it, and read in place")
-                producer(copy.buffer).attributes[IN_PLACE] = UnitAttr()
+                streamed.append(copy)
             elif block.results or not all(isinstance(op, tile.CopyOp) for op in work):
                 note(copy, "synchronous, packed; its step has more than loads")
             else:
                 packed[copy] = block
 
+    _read_in_place(streamed)
     largest = max((size_in_bytes(copy.buffer) for copy in packed), default=0)
     rows = [row_bytes(copy) for copy in packed if 4 * size_in_bytes(copy.buffer) >= largest]
     piece = 1 << min([LONGEST_PIECE, *rows]).bit_length() - 1
@@ -51,6 +54,23 @@ def choose_load_paths(root: Operation) -> int:
             note(copy, f"async, prefetched and packed {piece} bytes at a time during compute")
             block.set_number("queue", _QUEUE)
     return piece
+
+
+def _read_in_place(copies: Sequence[tile.CopyOp]) -> None:
+    has_matrices = any(len(copy.offsets) > 1 for copy in copies)
+    first_loops: dict[SSAValue, Operation | None] = {}
+    for copy in copies:
+        allocation = producer(copy.buffer)
+        allocation.attributes[IN_PLACE] = UnitAttr()
+        if first_loops.setdefault(copy.array, allocation.parent_op()) is not allocation.parent_op():
+            cause = "an earlier loop has fetched that array"
+        elif has_matrices and len(copy.offsets) == 1:
+            cause = "it is a vector beside matrices"
+        else:
+            note(copy, "prefetched during the compute before it, and read in place")
+            continue
+        note(copy, f"read in place from the cache, since {cause}")
+        copy.attributes[CACHED] = UnitAttr()
 
 
 def _is_early(block: pipe.BlockOp) -> bool:

@@ -84,8 +84,8 @@ class Nests:
         if read is not None and written is not None and read != written:
             for point in self.points(shape, {read, written}):
                 for rows in self.along(point, read, shape[read]):
-                    for columns in self.along(rows.index, written, shape[written]):
-                        self._turn(source, target, rows._replace(index=columns.index), columns)
+                    for columns in self.along(rows.start, written, shape[written]):
+                        self._turn(source, target, rows._replace(start=columns.start), columns)
             return
         axis = next((a for a in (written, read) if a is not None), last_long_axis(shape))
         size = shape[axis]
@@ -110,7 +110,7 @@ class Nests:
         square = code.allocate(f"[{side} x <{side} x i32>]")
         element = ""
         for n in code.range(0, written.lanes):
-            row = source.load(read.at(written.axis, written.index[written.axis] + n))
+            row = source.load(read.at(written.axis, written.start[written.axis] + n))
             element, held = row.element, row.to("zext", "i8") if row.element == "i1" else row
             square.offset(n * side, held.element).store(held)
         rows = [square.offset(n * side, held.element).load(held.element, side) for n in range(side)]
@@ -119,7 +119,7 @@ class Nests:
         for n in code.range(0, read.lanes):
             column = square.offset(n * side, held.element).load(held.element, written.lanes)
             column = column if element == held.element else column.to("trunc", element)
-            target.store(written.at(read.axis, read.index[read.axis] + n), column)
+            target.store(written.at(read.axis, read.start[read.axis] + n), column)
 
     def reduce(
         self,
@@ -133,7 +133,7 @@ class Nests:
         """The order of a sum depends only on the shape."""
 
         def put(run: Run, value: Value) -> None:
-            index = run.index[:axis] + run.index[axis + 1 :]
+            index = run.start[:axis] + run.start[axis + 1 :]
             store(Run(index, max(run.axis - (axis <= run.axis), 0), value.lanes), value)
 
         def total_of(lanes: int, runs: Iterator[Run]) -> Value:

@@ -24,6 +24,11 @@ from tilepipe.targets.cpu.tables import LINE_BYTES, Table, prefetch
 _CAPACITY = 1024
 """If the loops fall further behind than so many pieces, the oldest are dropped."""
 _MOST_LINES = 4
+_HEADROOM = 1.15
+"""Requests come in bursts, so they are served a little faster than they come on average."""
+
+CACHED = "cpu.cached"
+"""On a copy that is read in place: a prefetch would only hold up those that matter."""
 
 
 class Prefetcher:
@@ -33,7 +38,11 @@ class Prefetcher:
         self.next_block: dict[SSAValue, Value] = {}
         """The grid's indices there."""
         has_products = next(ops_of(grid, tile.DotOp), None) is not None
-        windows = [op for op in ops_of(grid, tile.WindowOp) if window_grain(op) is not None]
+        windows = [
+            op
+            for op in ops_of(grid, tile.WindowOp)
+            if window_grain(op) is not None and CACHED not in op.attributes
+        ]
         firsts = {op.array: op for op in reversed(windows)}
         self._looks_ahead: dict[tile.WindowOp, bool] = {}
         """For each access that is prefetched: whether that is for the next block."""
@@ -51,7 +60,9 @@ class Prefetcher:
         size = sum(math.prod(op.window) * tile.element_bytes(op.array) for op in arrays.values())
         work = sum(_elements_of(op) for op in grid.walk() if is_root(op))
         turns = work / (VECTORS_PER_TURN * self._elements.processor.lanes)
-        return min(max(math.ceil(size / LINE_BYTES / max(turns, 1)), 1), 2 * _MOST_LINES)
+        return min(
+            max(math.ceil(_HEADROOM * size / LINE_BYTES / max(turns, 1)), 1), 2 * _MOST_LINES
+        )
 
     def request(self, op: tile.WindowOp) -> None:
         if op not in self._looks_ahead or (axis := window_grain(op)) is None:

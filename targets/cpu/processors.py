@@ -67,10 +67,6 @@ define <8 x i32> @integers(<8 x i32> %x, <8 x i32> %y) {
   %z = shl <8 x i32> %x, %y
   ret <8 x i32> %z
 }
-define i64 @choice(i1 %c, i64 %a, i64 %b) {
-  %y = select i1 %c, i64 %a, i64 %b
-  ret i64 %y
-}
 """
 
 
@@ -106,13 +102,14 @@ def _processor(triple: str, cpu: str, features: str) -> Processor:
         cpu = host().tuning if _family(triple) == host().family else "generic"
     if _family(triple) != "x86_64":
         return replace(_level_of(triple), triple=triple)
-    # LLVM does not tell what a CPU has, but its code shows it. Without these it would abort.
-    code = toolchain.assembly(_PROBE, triple, cpu, f"{features},+64bit,+sse2".lstrip(","))
-    if "cmov" not in code and cpu != "generic":
+    # LLVM does not tell what a CPU has, but its code shows it. For 64 bits, a CPU that it does
+    # not know would make it abort; for 32, it gives code without vectors.
+    if cpu != "generic" and "mm" not in toolchain.assembly(_PROBE, "i386", cpu, ""):
         raise Error(
             f"LLVM {toolchain.llvm_version()} knows no 64-bit x86 CPU {cpu!r}; give an mcpu such "
             "as haswell, skylake-avx512 or znver4, or leave it out for this machine"
         )
+    code = toolchain.assembly(_PROBE, "i386", cpu, features)
     level = _AVX512 if "zmm" in code else _AVX2 if "vpsllvd" in code else _SSE2
     return replace(level, triple=triple, tuning=cpu)
 

@@ -16,13 +16,13 @@ import numpy as np
 
 from tilepipe.errors import CapacityError
 from tilepipe.targets.cpu import toolchain
-from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Function, Value, Variable
+from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Function, Index, Value, Variable
 from tilepipe.targets.cpu.processors import host
 
 MAX_THREADS = 1024
 
-# The pool is an array of records of 16 words, so that no two share a cache line. The first has
-# the fields on the first line here, and each later one is a worker's. A job is on its caller's stack.
+# The pool is an array of records, each of which fills two cache lines. The first is a header and
+# each later one is a worker's. A job is a record on its caller's stack. These are their fields.
 _WORDS = 16
 _ADD_LOCK, _ACQUIRE, _RELEASE, _NEVER_FREE = range(4)
 _OFFER, _IS_ASLEEP, _ALARM, _POOL = range(4)
@@ -50,15 +50,15 @@ class _Record:
     def pointer(self, field: int) -> Value:
         return self[field].to("inttoptr", POINTER)
 
-    def initialise(self, field: int, value: Value | int) -> None:
+    def initialise(self, field: int, value: Index) -> None:
         self._at(field).store(self._code.wide(value))
 
-    def update(self, how: str, field: int, value: Value | int) -> Value:
+    def update(self, how: str, field: int, value: Index) -> Value:
         """Gives what was there before."""
         operands = f"{self._at(field)}, {self._code.wide(value)}"
         return self._code.emit(f"atomicrmw {how} {operands} seq_cst", WIDE)
 
-    def replace(self, field: int, old: Value | int, new: Value | int) -> Value:
+    def replace(self, field: int, old: Index, new: Index) -> Value:
         """Gives whether `old` was there, and so was replaced."""
         code = self._code
         operands = f"{self._at(field)}, {code.wide(old)}, {code.wide(new)}"
@@ -70,7 +70,7 @@ def _acquire(pool: _Record, lock: Value, microseconds: int) -> None:
     lock.code.call(pool.pointer(_ACQUIRE), [lock, f"i64 {microseconds}", "i32 0"], INT)
 
 
-def _work_on(job: _Record, pool: _Record, seat: Value | int) -> None:
+def _work_on(job: _Record, pool: _Record, seat: Index) -> None:
     code = job.address.code
     scratch = job.pointer(_SCRATCH).offset(job[_SCRATCH_BYTES] * seat)
     kernel, frame, blocks, chunk = (
@@ -121,7 +121,7 @@ def _launch() -> str:
     pool, threads = _Record(given["pool"]), given["threads"]
     kernel, frame, scratch = (given[name].to("inttoptr", POINTER) for name in names[2:5])
 
-    def run(last: Value | int) -> Value:
+    def run(last: Index) -> Value:
         return code.call(kernel, [frame, scratch, pool.address, "i64 0", code.wide(last)], WIDE)
 
     blocks = run(0)
@@ -129,7 +129,18 @@ def _launch() -> str:
         code.leave(run(blocks))
     job = _Record(code.allocate(f"[{_WORDS} x i64], align 64"))
     chunk = blocks.apply("udiv", threads * _CHUNKS_PER_THREAD).at_least(1)
-    for field, value in enumerate([*(given[n] for n in names[2:6]), blocks, chunk, 1, 0, 0]):
+    fields: dict[int, Index] = {
+        _KERNEL: given["kernel"],
+        _FRAME: given["frame"],
+        _SCRATCH: given["scratch"],
+        _SCRATCH_BYTES: given["bytes"],
+        _BLOCKS: blocks,
+        _CHUNK: chunk,
+        _SEATS: 1,
+        _HELPERS: 0,
+        _NEXT: 0,
+    }
+    for field, value in fields.items():
         job.initialise(field, value)
     offer, wanted = job.address.to("ptrtoint", WIDE), Variable(blocks.at_most(threads) - 1)
 
@@ -188,7 +199,7 @@ class Pool:
         self._records = (word * _WORDS * MAX_THREADS).from_address(self._address)
         for field, name in ((_ACQUIRE, "acquire_lock_timed"), (_RELEASE, "release_lock")):
             function = ctypes.pythonapi[f"PyThread_{name}"]
-            self._records[0][field] = ctypes.cast(function, ctypes.c_void_p).value
+            self._records[0][field] = ctypes.cast(function, ctypes.c_void_p).value or 0
         self._records[0][_NEVER_FREE] = _held_lock()
         self._workers, self._asked = 0, 1
         self._own = threading.local()

@@ -74,14 +74,15 @@ def build(source: str, processor: Processor) -> bytes:
 
 
 def _optimize(module: Any, machine: Any) -> None:
-    """The source is vectorised and unrolled already."""
+    """The source is vectorised and unrolled already. -O1 takes three times as long, for nothing."""
     llvm = binding()
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    with llvm.create_pass_builder(machine, options) as builder:
-        with builder.getModulePassManager() as passes:
-            passes.run(module, builder)
+    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options())
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, builder)
 
 
 class Library:

@@ -13,16 +13,16 @@ from tilepipe.targets.cpu.llvm import BOOL, INT, WIDE, Index, Value, Variable
 
 
 class Run(NamedTuple):
-    """The elements of one vector: `lanes` neighbours along `axis`, from `index` on."""
+    """The elements of one vector: `lanes` neighbours along `axis`, from `start` on."""
 
-    index: tuple[Index, ...]
+    start: tuple[Index, ...]
     axis: int
     lanes: int
     is_inside: bool = False
     """They are known to be inside every array that they come from or go to."""
 
     def at(self, axis: int, position: Index) -> Run:
-        return self._replace(index=(*self.index[:axis], position, *self.index[axis + 1 :]))
+        return self._replace(start=(*self.start[:axis], position, *self.start[axis + 1 :]))
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,12 @@ class View:
     def load(self, run: Run) -> Value:
         if not self._is_contiguous(run):
             return self.load_where(run, self._all(run), None)
-        loaded = self.address(run.index).load(IN_MEMORY[self.dtype], run.lanes)
+        loaded = self.address(run.start).load(IN_MEMORY[self.dtype], run.lanes)
         return from_memory(loaded, self.dtype)
 
     def store(self, run: Run, value: Value) -> None:
         if self._is_contiguous(run):
-            self.address(run.index).store(to_memory(value))
+            self.address(run.start).store(to_memory(value))
         else:
             self.store_where(run, self._all(run), value)
 
@@ -72,14 +72,14 @@ class View:
         code, element = self.start.code, IN_MEMORY[self.dtype]
         other = to_memory(fill).splat(run.lanes) if fill else code.constant(0, element, run.lanes)
         name = "load" if self._is_contiguous(run) else "gather"
-        operands = [self._addresses(run), "i32 1", mask, other]
+        operands: list[Value | str] = [self._addresses(run), "i32 1", mask, other]
         return from_memory(
             code.call(f"llvm.masked.{name}", operands, element, run.lanes), self.dtype
         )
 
     def store_where(self, run: Run, mask: Value, value: Value) -> None:
         name = "store" if self._is_contiguous(run) else "scatter"
-        operands = [to_memory(value), self._addresses(run), "i32 1", mask]
+        operands: list[Value | str] = [to_memory(value), self._addresses(run), "i32 1", mask]
         self.start.code.call(f"llvm.masked.{name}", operands)
 
     def _is_contiguous(self, run: Run) -> bool:
@@ -89,7 +89,7 @@ class View:
         return self.start.code.constant(1, BOOL, run.lanes)
 
     def _addresses(self, run: Run) -> Value:
-        first = self.address(run.index)
+        first = self.address(run.start)
         if self._is_contiguous(run):
             return first
         steps = first.code.numbers(range(run.lanes), WIDE) * self.strides[run.axis]
@@ -128,6 +128,10 @@ class Window:
         flipped = {name: getattr(self, name)[::-1] for name in ("shape", "offsets", "sizes")}
         return replace(self, view=self.view.transposed(), **flipped)
 
+    def cut_to(self, extent: Sequence[int]) -> Window:
+        ends = ((offset + length).at_least(0) for offset, length in zip(self.offsets, extent))
+        return replace(self, sizes=tuple(map(Value.at_most, self.sizes, ends)))
+
     def is_inside(self) -> Value:
         return self._holds([0] * len(self.shape), self.shape)
 
@@ -139,7 +143,7 @@ class Window:
         return reduce(Value.__and__, tests)
 
     def _holds_run(self, run: Run) -> Value:
-        return self._holds(run.index, [run.lanes if n == run.axis else 1 for n in self._axes])
+        return self._holds(run.start, [run.lanes if n == run.axis else 1 for n in self._axes])
 
     @property
     def _axes(self) -> range:
@@ -150,25 +154,25 @@ class Window:
         size = self.sizes[run.axis]
         for axis in self._axes:
             if axis != run.axis:
-                position = self.offsets[axis] + run.index[axis]
+                position = self.offsets[axis] + run.start[axis]
                 size = size.unless(position.compare("uge", self.sizes[axis]), 0)
         return size
 
     def _mask(self, run: Run) -> Value:
         """Positions that are negative or wrap are, without a sign, above every size."""
         size = self._size_along(run)
-        first = (self.offsets[run.axis] + run.index[run.axis]).to("trunc", INT)
+        first = (self.offsets[run.axis] + run.start[run.axis]).to("trunc", INT)
         positions = size.code.numbers(range(run.lanes), INT) + first
         return positions.compare("ult", size.to("trunc", INT))
 
     def room(self, run: Run) -> Value:
         """How far from the run's start the array ends."""
-        return self._size_along(run) - (self.offsets[run.axis] + run.index[run.axis])
+        return self._size_along(run) - (self.offsets[run.axis] + run.start[run.axis])
 
     def reach(self, run: Run) -> Value:
         if run.lanes == 1:  # It stands for a whole run, which repeats it.
             return self.fill.code.wide(2**62).unless(~self._holds_run(run), 0)
-        starts_before = self.offsets[run.axis] + run.index[run.axis] < 0
+        starts_before = self.offsets[run.axis] + run.start[run.axis] < 0
         return self.room(run).at_least(0).unless(starts_before, 0)
 
     def load(self, run: Run) -> Value:
@@ -209,8 +213,8 @@ class Window:
 
     def _lanes_inside(self, run: Run) -> Iterator[tuple[Run, Run]]:
         """Each of a run's elements that is inside: in the window, and in the run."""
-        first = self.offsets[run.axis] + run.index[run.axis]
+        first = self.offsets[run.axis] + run.start[run.axis]
         stop = self.room(run).at_most(run.lanes)
         for lane in first.code.range((0 - first).at_least(0), stop):
-            element = run.at(run.axis, run.index[run.axis] + lane)._replace(lanes=1)
+            element = run.at(run.axis, run.start[run.axis] + lane)._replace(lanes=1)
             yield element, Run((lane,), 0, 1)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from xdsl.dialects import cf, func, memref, scf
@@ -15,28 +14,20 @@ from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import Error
 from tilepipe.lowering.tiles import splat_of
-from tilepipe.targets.cpu import casts, frames
+from tilepipe.targets.cpu import casts, frames, grids
 from tilepipe.targets.cpu.arithmetic import compute
-from tilepipe.targets.cpu.copies import CopyEngine, EnginePlan, grains_of
-from tilepipe.targets.cpu.elements import Computed, Elements
+from tilepipe.targets.cpu.copies import CopyEngine, EnginePlan
+from tilepipe.targets.cpu.elements import Elements
 from tilepipe.targets.cpu.fusion import (
-    grain_of,
     is_in_place,
-    last_long_axis,
-    producer,
     storage_of,
-    window_grain,
 )
 from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Function, Value, Variable, plain
-from tilepipe.targets.cpu.nests import Nests
 from tilepipe.targets.cpu.prefetches import Prefetcher
 from tilepipe.targets.cpu.processors import Processor
-from tilepipe.targets.cpu.products import Product
+from tilepipe.targets.cpu.statements import Statements
 from tilepipe.targets.cpu.views import Run, View, Window
 from tilepipe.targets.summary import where
-
-_BAND = 4
-"""Blocks with products are run in bands this high, so that neighbours find their factors cached."""
 
 
 class KernelWriter:
@@ -57,8 +48,9 @@ class KernelWriter:
                 self._elements.in_place[storage_of(copy.buffer)] = copy
         self._engine = CopyEngine(engine, self._parameter("scratch"), processor.lanes)
         self._prefetcher = Prefetcher(self._elements, next(ops_of(function, tile.GridOp)))
-        self._nests = Nests(code, processor.lanes, self._advance)
-        self._plain_nests = Nests(code, processor.lanes, lambda: None)
+        self._statements = Statements(
+            self._elements, self._engine, self._prefetcher, self._parameter("lock")
+        )
         self.assertions: list[cf.AssertOp] = []
 
     def write(self, name: str) -> str:
@@ -76,10 +68,6 @@ class KernelWriter:
 
     def _parameter(self, name: str, type_: str = POINTER) -> Value:
         return Value(self._code, f"%{name}", type_)
-
-    def _advance(self) -> None:
-        self._engine.advance()
-        self._prefetcher.advance()
 
     def _block(self, block: Block, results: Sequence[Variable] = ()) -> None:
         for op in block.ops:
@@ -107,13 +95,14 @@ class KernelWriter:
             case pipe.WaitOp():
                 self._engine.wait(op.count.value.data)
             case tile.CopyOp():
-                self._copy(op)
+                self._code.comment(f"load from {tile.name_of(op.array)} at {where(op)}")
+                self._statements.copy(op)
             case tile.WriteOp():
-                self._code.comment(f"{op.buffer.name_hint}, from {where(op)}")
-                self._write(op.tile, elements.buffers[op.buffer])
+                self._code.comment(f"{op.buffer.name_hint} at {where(op)}")
+                self._statements.write(op)
             case tile.UpdateOp():
-                self._code.comment(f"{op.name} to {tile.name_of(op.array)}, from {where(op)}")
-                self._update(op)
+                self._code.comment(f"{op.name} to {tile.name_of(op.array)} at {where(op)}")
+                self._statements.update(op)
             case memref.AllocOp():
                 start = self._parameter("scratch").offset(self._offsets[op.memref])
                 dtype, shape = tile.dtype_of(op.memref), tile.shape_of(op.memref)
@@ -138,16 +127,7 @@ class KernelWriter:
             case memref.StoreOp():
                 self._element(op).store(origin, scalars[op.value])
             case tile.ReduceOp():
-                source = Computed(self._elements, op.source)
-                shape = tile.shape_of(op.source)
-                self._nests.reduce(
-                    op.kind.data,
-                    casts.IN_MEMORY[tile.dtype_of(op.source)],
-                    shape,
-                    0,
-                    source,
-                    lambda _, total: scalars.update({op.result: total}),
-                )
+                self._statements.reduce(op, lambda _, total: scalars.update({op.result: total}))
             case _:
                 operands = [scalars[value] for value in op.operands if value in scalars]
                 result = compute(op, operands, self._code, self._processor)
@@ -169,12 +149,10 @@ class KernelWriter:
         extents = [self._elements.index(extent).at_least(0) for extent in op.extents]
         first, last = self._parameter("first", WIDE), self._parameter("last", WIDE)
         count = reduce(operator.mul, extents)
-        is_banded = any(isinstance(inner, tile.DotOp) for inner in op.walk())
+        order = grids.in_bands if next(ops_of(op, tile.DotOp), None) else grids.by_rows
         for number in self._code.range(first, count.at_most(last)):
             for values, ahead in ((self._scalars, 0), (self._prefetcher.next_block, 1)):
-                point = (_in_bands if is_banded else _by_rows)(
-                    self._code.wide(number + ahead), extents
-                )
+                point = order(self._code.wide(number + ahead), extents)
                 values.update(zip(op.body.block.args, (n.to("trunc", INT) for n in point)))
             self._block(op.body.block)
         self._code.leave(count)
@@ -195,93 +173,3 @@ class KernelWriter:
                 scalars.update(zip(carried, (variable.get() for variable in results)))
                 self._block(op.body.block, results)
         scalars.update(zip(op.results, (variable.get() for variable in results)))
-
-    def _copy(self, op: tile.CopyOp) -> None:
-        self._code.comment(f"load from {tile.name_of(op.array)}, from {where(op)}")
-        target = self._elements.buffers[op.buffer]
-        if is_in_place(op.buffer):
-            for n, offset in enumerate(op.offsets):
-                target.start.offset(n, WIDE).store(self._elements.index(offset))
-            return
-        window = self._elements.window(op)
-        window = window if op.transposed is None else window.transposed()
-        paths: Iterable[bool] = [False]
-        if op in self._engine.plan.entries:
-            paths = self._code.either(window.is_inside() & self._engine.has_room(op))
-        for is_queued in paths:
-            if is_queued:
-                self._engine.issue(op, window.view, target)
-            else:
-                self._plain_nests.move(window.shape, window, target, grains_of(op))
-
-    def _write(self, value: SSAValue, target: View) -> None:
-        elements, shape = self._elements, tile.shape_of(value)
-        match op := producer(value):
-            case tile.DotOp():
-                addend = None if splat_of(op.addend) == 0 else Computed(elements, op.addend)
-                sizes = (shape[0], shape[1], tile.shape_of(op.lhs)[1])
-                factors = elements.view(op.lhs), elements.view(op.rhs)
-                Product(*factors, addend, target, sizes, self._processor, self._advance).write()
-            case tile.ReduceOp():
-                source, whole = Computed(elements, op.source), tile.shape_of(op.source)
-                self._nests.reduce(
-                    op.kind.data,
-                    casts.IN_MEMORY[tile.dtype_of(op.source)],
-                    whole,
-                    op.along,
-                    source,
-                    target.store,
-                )
-            case tile.ScanOp():
-                self._nests.scan(shape, op.along, Computed(elements, op.source), target)
-            case _:
-                grains = grain_of(value), last_long_axis(shape)
-                self._nests.move(shape, Computed(elements, value), target, grains)
-
-    def _update(self, op: tile.UpdateOp) -> None:
-        window, source = self._elements.window(op), Computed(self._elements, op.tile)
-        grains = grain_of(op.tile), window_grain(op)
-        if isinstance(op, tile.StoreOp):
-            self._nests.move(op.window, source, window, grains)
-            return
-        # One lock for a whole tile costs far less than an atomic instruction for each element.
-        lock = self._parameter("lock")
-        with self._code.repeat() as loop:
-            taken = self._code.emit(f"atomicrmw xchg {lock}, i64 1 acquire", WIDE)
-            loop.only_while(taken.compare("ne", 0))
-            self._processor.pause(self._code)
-        self._plain_nests.move(
-            op.window, source, _Adding(**vars(window), processor=self._processor), grains
-        )
-        self._code.line(f"store atomic i64 0, {lock} release, align 8")
-
-
-@dataclass(frozen=True)
-class _Adding(Window):
-    processor: Processor
-
-    def store(self, run: Run, value: Value) -> None:
-        dtype = self.view.dtype
-        wide = "float32" if "float" in dtype else "int32"
-        old, new = (casts.cast(x, dtype, wide, self.processor) for x in (self.load(run), value))
-        super().store(run, casts.cast(old + new, wide, dtype, self.processor))
-
-
-def _by_rows(number: Value, extents: Sequence[Value]) -> list[Value]:
-    """The last axis is the fastest, as in the arrays that most kernels walk over."""
-    point = []
-    for extent in extents[:0:-1]:
-        point.append(number.apply("urem", extent))
-        number = number.apply("udiv", extent)
-    return [number, *point[::-1]]
-
-
-def _in_bands(number: Value, extents: Sequence[Value]) -> list[Value]:
-    if len(extents) == 1:
-        return [number]
-    rows, columns = extents[:2]
-    plane, number = _by_rows(number, [number, rows * columns])
-    band, number = _by_rows(number, [number, columns * _BAND])
-    top = band * _BAND
-    column, row = _by_rows(number, [number, (rows - top).at_most(_BAND)])
-    return [top + row, column, plane][: len(extents)]

@@ -60,8 +60,8 @@ def statements(rng, size, counter, level):
         elif choice < 0.55:
             yield f"a, b, c = {', '.join(rng.choices(TILES, k=3))}"
         elif choice < 0.68:
-            verb = rng.choice(["store", "atomic_add"])
-            yield f"tp.{verb}(y, ({counter} - 1, {rng.randint(-2, 2)}), {expression(rng, size, counter, 1)})"
+            verb, at = rng.choice(["store", "atomic_add"]), f"{counter} - 1, {rng.randint(-2, 2)}"
+            yield f"tp.{verb}(y, ({at}), {expression(rng, size, counter, 1)})"
         else:
             yield f"{rng.choice(TILES)} = {expression(rng, size, counter)}"
 
@@ -114,7 +114,7 @@ ON_NUMPY = SimpleNamespace(
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_kernel(seed):
     rng = random.Random(seed)
-    size = rng.choice([1, 3, 8, 16, 19, 32])
+    size = rng.choice([1, 3, 8, 16, 19, 32, 70])
     source = source_of(rng, size)
     print(size, source)
     values = np.random.default_rng(seed)
