@@ -24,8 +24,9 @@ class WorkOp(IRDLOperation):
 
 
 def scope_of(buffer: SSAValue) -> str:
-    """A memref that names no scope is an array."""
-    return tile.scope_of(buffer) or GM
+    """An array may also name no scope, or the one that arrays have on other chips."""
+    scope = tile.scope_of(buffer)
+    return GM if scope is None or scope == tile.GLOBAL else scope
 
 
 def check_buffer(op: Operation, role: str, buffer: SSAValue, *scopes: str) -> None:

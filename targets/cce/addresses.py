@@ -1,0 +1,59 @@
+"""Gives buffers their rings and addresses, by the shared pipeliner and memory plan."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from xdsl.dialects import memref
+from xdsl.dialects.builtin import IntegerAttr, UnitAttr, i64
+from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import cce, pipe, vdev
+from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.queries import ops_of
+from tilepipe.errors import CapacityError
+from tilepipe.lowering.memory_plan import MemoryPlan, plan_memory
+from tilepipe.lowering.memory_plan.sizes import size_of
+from tilepipe.lowering.pipeliner import expand_loops, ring_loops
+from tilepipe.targets.cce.loops import loop_around
+
+_SCRATCH = "cce.scratch"
+
+
+def pipeline(module: Operation) -> None:
+    """Make the rings and expand the loops. A buffer that holds nothing from one step to the next
+    then goes back into its loop, so that it takes space only while it is in use."""
+    for plan in ring_loops(module).values():
+        for slot in (slot.owner for slot in plan.scratch):
+            if isinstance(slot, pipe.SlotOp) and slot.versions == 1:
+                cast(Operation, slot.ring.owner).attributes[_SCRATCH] = UnitAttr()
+    expand_loops(module, merge_prologue=True)
+    for ring in [op for op in ops_of(module, memref.AllocOp) if _SCRATCH in op.attributes]:
+        slots = [use.operation for use in ring.memref.uses]
+        if slots and (loop := loop_around(slots[0])):
+            builder = FoldingBuilder(InsertPoint.at_start(loop.body.block), ring.location)
+            name = (ring.memref.name_hint or "").removesuffix("_ring")
+            own = builder.result(memref.AllocOp([], [], slots[0].result_types[0]), name)
+            for slot in slots:
+                Rewriter.replace_op(slot, [], [own])
+        Rewriter.erase_op(ring)
+
+
+def assign_addresses(function: Operation) -> MemoryPlan:
+    """Buffers that share addresses need flags between them, so they share only if they must."""
+    try:
+        plan = plan_memory(function, reuse=False)
+    except CapacityError:
+        plan = plan_memory(function)
+    plan.write_offsets()
+    assign_workspace(function)
+    return plan
+
+
+def assign_workspace(function: Operation) -> None:
+    address = 0
+    for op in ops_of(function, memref.AllocOp):
+        if cce.scope_of(op.memref) == cce.GM:
+            op.attributes[vdev.OFFSET] = IntegerAttr(address, i64)
+            address += cce.round_up(size_of(op.memref), cce.BLOCK)

@@ -1,0 +1,119 @@
+"""The passes of the cce back end."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.transforms.common_subexpression_elimination import cse
+from xdsl.transforms.dead_code_elimination import dce
+
+from tilepipe.dialects import cce, tile
+from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.dialects.verification import verify
+from tilepipe.errors import CapacityError, ScheduleError
+from tilepipe.lowering.memory_plan import MemoryPlan
+from tilepipe.targets.cce.addresses import assign_addresses, pipeline
+from tilepipe.targets.cce.buffers import ROOMY, TIGHT
+from tilepipe.targets.cce.convert import convert_to_cce
+from tilepipe.targets.cce.cores import cores_of, hand_over_scalars, split_cores
+from tilepipe.targets.cce.flags import insert_flags
+from tilepipe.targets.cce.hivm import write_hivm
+from tilepipe.targets.cce.prepare import prepare
+from tilepipe.targets.cce.tensorize import tensorize
+from tilepipe.targets.cce.threads import interleave_threads
+from tilepipe.targets.program import Program
+from tilepipe.targets.summary import summarize
+
+
+@dataclass(frozen=True, kw_only=True)
+class CceProgram(Program):
+    cores: Sequence[str]
+    """The kinds of core that it runs on."""
+    memory: Sequence[str]
+    """The lines of the report that describe the buffers."""
+
+
+def lower(module: ModuleOp, default_depth: int) -> CceProgram:
+    prepare(module, default_depth)
+    schedule = summarize(module)
+    module, plan = lay_out(module)
+    (function,) = ops_of(module, func.FuncOp)
+    losses = synchronise(function)
+    entry = function.sym_name.data
+    cores = cores_of(function)
+    split_cores(function)
+    verify(module)
+    return CceProgram(
+        backend="cce",
+        module=module,
+        source=write_hivm(module),
+        entry=entry,
+        schedule=schedule,
+        losses=losses,
+        cores=cores,
+        memory=plan.report(),
+    )
+
+
+def synchronise(function: func.FuncOp) -> list[ScheduleError]:
+    """Insert the flags. Gives the ways in which they fall short of the schedule."""
+    return [
+        ScheduleError(
+            f"this loop needs more than the {cce.EVENT_IDS} flags that two pipes have, so its "
+            "copies run less far ahead than its buffers allow; use a depth of 5 or less",
+            place_of(loop),
+        )
+        for loop in insert_flags(function)
+        if cce.BLOCKS not in loop.attributes
+    ]
+
+
+def lay_out(scheduled: ModuleOp) -> tuple[ModuleOp, MemoryPlan]:
+    """A copy in cce ops, with addresses. A scope that overflows is spent more sparingly."""
+    thrift = dict.fromkeys((cce.UB, cce.L1, cce.L0C), ROOMY)
+    while True:
+        try:
+            return _lay_out(scheduled.clone(), thrift)
+        except CapacityError as error:
+            overflow = re.search(r"needs ([\d,]+) bytes of (\w+) memory", error.message)
+            if overflow is None:
+                raise
+            needed, scope = int(overflow[1].replace(",", "")), overflow[2]
+            if thrift[scope] == TIGHT:
+                advice = _tiles_that_fit(
+                    scheduled, needed / chip_of(scheduled).option("scopes")[scope]
+                )
+                raise CapacityError(
+                    error.message.replace("; use ", f"{advice}; use "), error.place
+                ) from None
+            thrift[scope] += 1
+
+
+def _tiles_that_fit(kernel: ModuleOp, excess: float) -> str:
+    """Buffers shrink with the tiles, apart from small ones that the margin allows for."""
+    shapes = (tile.shape_of(v) for op in kernel.walk() for v in op.results if tile.is_tile(v))
+    largest = max(shapes, key=math.prod, default=(1,))
+    smaller = list(largest)
+    while math.prod(largest) < 1.05 * excess * math.prod(smaller) and max(smaller) > 1:
+        smaller[smaller.index(max(smaller))] //= 2
+    now, then = ("x".join(map(str, shape)) for shape in (largest, smaller))
+    return f", which is enough if tiles of {now} become {then}, and the others shrink alike"
+
+
+def _lay_out(module: ModuleOp, thrift: Mapping[str, int]) -> tuple[ModuleOp, MemoryPlan]:
+    (function,) = ops_of(module, func.FuncOp)
+    convert_to_cce(function, thrift)
+    pipeline(module)
+    hand_over_scalars(function)
+    interleave_threads(function)
+    plan = assign_addresses(function)
+    tensorize(function)
+    cse(module)
+    dce(module)
+    return module, plan

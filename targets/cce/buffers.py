@@ -1,0 +1,193 @@
+"""The buffers that tiles become, and views of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from xdsl.dialects import arith, memref
+from xdsl.dialects.builtin import (
+    AnyFloat,
+    ArrayAttr,
+    DenseArrayBase,
+    FixedBitwidthType,
+    FloatAttr,
+    IntegerAttr,
+    MemRefType,
+    StringAttr,
+    i64,
+)
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.rewriter import InsertPoint
+
+from tilepipe.dialects import cce, pipe, tile
+from tilepipe.dialects.builder import FoldingBuilder, Index
+from tilepipe.targets.cce.uses import Time
+
+Shape = tuple[int, ...]
+
+ROOMY, LOOPS_ONLY, TIGHT = range(3)
+"""How a scope is spent. What a copy engine touches gets a second slot in the grid's loop and in
+pipelines, or only in pipelines, or nowhere."""
+
+
+def squeezed(shape: Sequence[int]) -> Shape:
+    return tuple(size for size in shape if size != 1) or (1,)
+
+
+def bytes_of(element: Attribute) -> int:
+    return cast(FixedBitwidthType, element).size
+
+
+@dataclass(eq=False)
+class Frame:
+    """The body of a loop that is being built, or of the function."""
+
+    body: Block
+    doubles_until: int = -1
+    """The greatest thrift at which its buffers may get a second slot."""
+    time: Time = (0, 0)
+    """Of the component that is being built."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    value: SSAValue
+    shape: Shape
+    """Without the padding."""
+    frame: Frame
+    last_use: int = -1
+    """The position of the last op that needs a tile in it."""
+    latest: Time = (-1, 0)
+    """The latest time in its frame at which it has been accessed."""
+    is_loaded: bool = False
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A tile of the vector unit: one scalar, or part of a buffer, broadcast to `shape`."""
+
+    shape: Shape
+    own: Shape
+    """`shape`, with 1 on the axes along which the data repeats."""
+    source: Buffer | SSAValue
+    offsets: tuple[Index, ...] = ()
+    part: Shape = ()
+    """With `offsets`: the part of the buffer. Empty for all of it."""
+    is_mask: bool = False
+
+    @staticmethod
+    def of(source: Buffer | SSAValue, shape: Sequence[int]) -> Tile:
+        own = tuple(shape) if isinstance(source, Buffer) else (1,) * len(shape)
+        return Tile(tuple(shape), own, source)
+
+    @property
+    def buffer(self) -> Buffer | None:
+        return self.source if isinstance(self.source, Buffer) else None
+
+    @property
+    def element(self) -> Attribute:
+        return tile.element_of(
+            self.source.value if isinstance(self.source, Buffer) else self.source
+        )
+
+    def fills(self, buffer: Buffer) -> bool:
+        return self.source is buffer and not self.part and squeezed(self.own) == buffer.shape
+
+
+@dataclass
+class Buffers:
+    builder: FoldingBuilder
+    frames: list[Frame]
+    thrift: dict[str, int]
+    position: int = 0
+    """Of the op that is being converted."""
+    name: str | None = None
+    """For the buffers that it makes."""
+    _numbers: dict[Attribute, SSAValue] = field(default_factory=dict)
+
+    def number(self, value: float, element: Any) -> SSAValue:
+        if not isinstance(element, AnyFloat):
+            return self.builder.value(int(value), element)
+        if (number := FloatAttr(value, element)) not in self._numbers:
+            with self.builder.at(InsertPoint.at_start(self.frames[0].body)):
+                self._numbers[number] = self.builder.result(arith.ConstantOp(number))
+        return self._numbers[number]
+
+    def new(
+        self,
+        shape: Sequence[int],
+        element: Attribute,
+        scope: str = cce.UB,
+        *,
+        room: Sequence[int] = (),
+        name: str | None = None,
+        frame: Frame | None = None,
+    ) -> Buffer:
+        """In UB it has no axes of size 1, so that a column is as compact as a row."""
+        shape, frame = (
+            squeezed(shape) if scope == cce.UB else tuple(shape),
+            frame or self.frames[-1],
+        )
+        padded = cce.padded(room or shape, bytes_of(element), scope)
+        if scope == cce.L0C and not isinstance(element, AnyFloat):
+            padded = (padded[0], cce.round_up(padded[1], cce.BLOCK))  # As wide as a factor.
+        type_ = MemRefType(element, padded, memory_space=StringAttr(scope))
+        with self.builder.at(InsertPoint.at_start(frame.body)):
+            value = self.builder.result(memref.AllocOp([], [], type_), name or self.name or "tile")
+        return Buffer(value, shape, frame)
+
+    def double(self, buffer: Buffer) -> Buffer:
+        """Let the next iteration's copy overlap this one's work, if there is room for that."""
+        thrift = self.thrift.get(cce.scope_of(buffer.value), ROOMY)
+        if buffer.frame is self.frames[-1] and thrift <= buffer.frame.doubles_until:
+            allocation = cast(Operation, buffer.value.owner)
+            allocation.attributes[pipe.MIN_VERSIONS] = IntegerAttr(2, i64)
+        return buffer
+
+    def may_overwrite(self, buffer: Buffer) -> bool:
+        """Whether the present op is the last to need it, in source order and in the schedule."""
+        frame = self.frames[-1]
+        return (
+            buffer.frame is frame
+            and buffer.last_use <= self.position
+            and buffer.latest <= frame.time
+            # Otherwise its slot is refilled later than the schedule says.
+            and (not buffer.is_loaded or self.thrift.get(cce.UB) == TIGHT)
+        )
+
+    def part(self, buffer: Buffer, offsets: Sequence[Index] = (), shape: Shape = ()) -> SSAValue:
+        buffer.latest = max(buffer.latest, buffer.frame.time)
+        shape = shape or buffer.shape
+        if shape == tile.shape_of(buffer.value):
+            return buffer.value
+        starts = [self.builder.value(offset) for offset in offsets or [0] * len(shape)]
+        return self.builder.result(tile.SliceOp(buffer.value, starts, shape))
+
+    def view(self, source: Tile, shape: Sequence[int]) -> SSAValue:
+        """A tile's scalar, or its data with the axes of size 1 that `shape` has."""
+        if not isinstance(source.source, Buffer):
+            return source.source
+        view = self.part(source.source, source.offsets, source.part)
+        given, shape = tile.shape_of(view), tuple(shape)
+        if given != shape and given != squeezed(given):
+            view = self._reshape(memref.CollapseShapeOp, view, squeezed(given), given)
+        if tile.shape_of(view) != shape:
+            view = self._reshape(memref.ExpandShapeOp, view, shape, shape)
+        return view
+
+    def _reshape(
+        self, kind: type[Operation], view: SSAValue, shape: Shape, long: Shape
+    ) -> SSAValue:
+        starts = [0, *[axis for axis, size in enumerate(long) if size != 1][1:], len(long)]
+        groups = (range(start, stop) for start, stop in zip(starts, starts[1:]))
+        properties: dict[str, Attribute] = {
+            "reassociation": ArrayAttr(ArrayAttr(IntegerAttr(a, i64) for a in g) for g in groups)
+        }
+        if kind is memref.ExpandShapeOp:
+            properties["static_output_shape"] = DenseArrayBase.from_list(i64, list(shape))
+        types = [tile.reshaped(view, shape)]
+        return self.builder.result(
+            kind.create(operands=[view], result_types=types, properties=properties)
+        )

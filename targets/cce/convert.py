@@ -1,0 +1,302 @@
+"""`convert-tile-to-cce`: turns a scheduled kernel's tiles into buffers and cce ops.
+
+Components keep their stages and orders, so the pipeliner then gives these buffers their rings.
+A tile that a loop carries, or that an `if` gives, gets one buffer for all its values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+
+from xdsl.dialects import cf, func, memref, scf, ub
+from xdsl.dialects.builtin import MemRefType, StringAttr, UnitAttr
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint
+
+from tilepipe.dialects import cce, pipe, tile
+from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, enclose
+from tilepipe.lowering.analysis.effects import is_pure
+from tilepipe.targets.cce.buffers import LOOPS_ONLY, ROOMY, Buffer, Buffers, Frame, Tile
+from tilepipe.targets.cce.sums import is_zero, keep_sums_in_cube
+from tilepipe.targets.cce.tiles import TileConverter, stored_element
+from tilepipe.targets.cce.uses import Time, origin, readers_of, time_in, uses_of
+
+_BETWEEN = 0.25
+"""What puts a new component's order next to another's."""
+
+
+def convert_to_cce(function: func.FuncOp, thrift: Mapping[str, int]) -> None:
+    """`thrift` says for each scope how sparingly to use it."""
+    sums = keep_sums_in_cube(function)
+    old, new = function.body.block, Block(arg_types=function.body.block.arg_types)
+    start = cce.CoreIdOp()
+    new.add_op(start)
+    builder = FoldingBuilder(InsertPoint.at_end(new), function.location, InsertPoint.before(start))
+    tiles = TileConverter(function, sums, Buffers(builder, [Frame(new)], dict(thrift)))
+    for argument, copy in zip(old.args, new.args):
+        tiles.scalars[argument], copy.name_hint = copy, argument.name_hint
+    _Converter(tiles, start.result).convert(list(old.ops))
+    function.body.erase_block(old, safe_erase=False)
+    function.body.add_block(new)
+
+
+@dataclass
+class _Pipeline:
+    """The components of a loop that is being built."""
+
+    frame: Frame
+    components: list[tuple[Time, StringAttr | None, list[Operation]]] = field(default_factory=list)
+
+    @contextmanager
+    def component(
+        self, builder: FoldingBuilder, time: Time, label: StringAttr | None = None
+    ) -> Iterator[None]:
+        self.frame.time, contents = time, Block()
+        with builder.at(contents):
+            yield
+        kept: dict[Operation, None] = {}
+        for op in list(contents.ops):
+            op.detach()
+            # Scalar code stays loose, to be computed again in each stage that needs it.
+            is_scalar = not any(isinstance(type_, MemRefType) for type_ in op.result_types)
+            if is_scalar and is_pure(op) and not any(v.owner in kept for v in op.operands):
+                self.frame.body.add_op(op)
+            else:
+                kept[op] = None
+        self.frame.body.add_ops(kept)
+        if kept:
+            self.components.append((time, label, list(kept)))
+
+    def close(self) -> None:
+        ordered = sorted(self.components, key=lambda component: component[0][1])
+        for order, ((stage, _), label, ops) in enumerate(ordered):
+            following = ops[-1].next_op
+            assert following is not None
+            block = enclose(ops, InsertPoint.before(following))
+            block.label = label
+            block.set_number("stage", stage)
+            block.set_number("order", order)
+
+
+class _Converter:
+    def __init__(self, tiles: TileConverter, core: SSAValue) -> None:
+        self._tiles, self._core = tiles, core
+        self._buffers, self._builder, self._scalars = tiles.buffers, tiles.builder, tiles.scalars
+
+    def convert(self, ops: Sequence[Operation]) -> None:
+        for op in ops:
+            self._tiles.begin(op)
+            if isinstance(op, tile.GridOp):
+                self._grid(op)
+            elif isinstance(op, scf.ForOp):
+                self._for(op)
+            elif isinstance(op, scf.IfOp):
+                self._if(op)
+            elif isinstance(op, memref.StoreOp) or any(
+                map(tile.is_tile, (*op.operands, *op.results))
+            ):
+                self._tiles.convert(op)
+            elif isinstance(op, ub.PoisonOp):
+                self._scalars[op.result] = self._buffers.number(0, op.result.type)
+            elif not isinstance(op, cf.AssertOp):  # Those are checked before a launch.
+                self._builder.insert_clone(op, self._scalars)
+
+    @contextmanager
+    def _inside(self, frame: Frame) -> Iterator[_Pipeline]:
+        self._buffers.frames.append(frame)
+        pipeline = _Pipeline(frame)
+        with self._builder.at(frame.body):
+            yield pipeline
+        pipeline.close()
+        self._buffers.frames.pop()
+
+    def _grid(self, grid: tile.GridOp) -> None:
+        """Each core takes every so-manyth block, in a loop of one component."""
+        builder, threads = self._builder, grid.attributes.get(cce.VIRTUAL_THREADS)
+        extents = [builder.maximum(self._scalars[extent], 0) for extent in grid.extents]
+        total = builder.value(reduce(builder.multiply, extents))
+        body = Block(arg_types=[INDEX])
+        body.args[0].name_hint = "block"
+        with self._inside(Frame(body, -1 if threads else ROOMY)) as pipeline:
+            rest: Index = body.args[0]
+            for index, extent in zip(grid.body.block.args, extents):
+                is_last = index.index == len(extents) - 1
+                own = rest if is_last else builder.remainder(rest, builder.maximum(extent, 1))
+                rest = rest if is_last else builder.floor_divide(rest, builder.maximum(extent, 1))
+                self._scalars[index] = builder.value(own)
+            with pipeline.component(builder, (0, 0)):
+                self.convert(list(grid.body.block.ops))
+            builder.location = grid.location
+            builder.insert(scf.YieldOp())
+        cores = builder.result(cce.CoreCountOp(), "cores")
+        loop = builder.insert(scf.ForOp(self._core, total, cores, [], body))
+        loop.attributes |= {cce.BLOCKS: UnitAttr(), pipe.PIPELINE: UnitAttr()}
+        loop.attributes |= {cce.VIRTUAL_THREADS: threads} if threads else {}
+
+    def _home(self, result: SSAValue, until: int, taken: Sequence[Buffer]) -> Buffer:
+        """The buffer for a result of a loop or an `if`, whose old contents may last `until`."""
+        self._buffers.name = result.name_hint
+        if result in self._tiles.sums:
+            return self._tiles.total(result)
+        wish = self._tiles.wishes.get(result)
+        if wish is not None and wish.last_use <= until and wish not in taken:
+            return wish
+        return self._buffers.new(tile.shape_of(result), stored_element(result))
+
+    def _assign(self, homes: Sequence[Buffer], values: Sequence[SSAValue]) -> None:
+        """All at once: a value that is in another's home is copied out of the way first."""
+        vector, sources = self._tiles.vector, list[tuple[Buffer, Tile]]()
+        for home, value in zip(homes, values):
+            if cce.scope_of(home.value) == cce.L0C:
+                if is_zero(value):
+                    self._tiles.transfers.clear(home)
+                continue
+            source = self._tiles.tile(value)
+            is_there = source.fills(home) and source.own == source.shape
+            if not is_there:
+                sources.append((home, vector.copy(source) if source.buffer in homes else source))
+        for home, source in sources:
+            vector.spread(source, into=home)
+
+    def _wish(self, value: SSAValue, home: Buffer, loop: Operation | None, after: Time) -> None:
+        """Ask for the chain of ops that makes `value` to work in `home`."""
+        while (value := origin(value)) not in self._tiles.sums:
+            time = time_in(loop, value.owner) if loop is not None else None
+            if time is not None and (time[0] != after[0] or time < after):
+                return
+            self._tiles.wishes[value] = home
+            op = value.owner
+            if not isinstance(op, Operation) or not op.name.startswith(("arith.", "math.")):
+                return
+            alike = (origin(v) for v in op.operands if v.type == value.type)
+            links = [v for v in alike if len(list(uses_of(v))) == 1 and _is_elementwise(v)]
+            if not links:
+                return
+            value = links[0]
+
+    def _finish(self, results: Sequence[SSAValue], homes: Sequence[Buffer]) -> None:
+        for result, home in zip(results, homes):
+            self._buffers.name = result.name_hint
+            if result in self._tiles.sums:
+                self._tiles.define_sum(result)
+            else:
+                self._tiles.define(result, Tile.of(home, tile.shape_of(result)))
+
+    def _yield_scalars(self, values: Sequence[SSAValue]) -> None:
+        self._builder.insert(
+            scf.YieldOp(*(self._scalars[v] for v in values if not tile.is_tile(v)))
+        )
+
+    def _adopt(self, old: Sequence[SSAValue], new: Sequence[SSAValue]) -> None:
+        for value, copy in zip((value for value in old if not tile.is_tile(value)), new):
+            self._scalars[value], copy.name_hint = copy, value.name_hint
+
+    def _if(self, op: scf.IfOp) -> None:
+        results = [value for value in op.results if tile.is_tile(value) and origin(value) is value]
+        homes: list[Buffer] = []
+        for result in results:
+            homes.append(self._home(result, self._tiles.positions.end[op], homes))
+        regions = [Region(), Region()]
+        for old, region in zip(op.regions, regions):
+            if not old.blocks:
+                continue
+            *ops, terminator = old.block.ops
+            values = [terminator.operands[result.index] for result in results]
+            for value, home in zip(values, homes):
+                self._wish(value, home, None, (0, 0))
+            region.add_block(Block())
+            with self._builder.at(region.block):
+                self.convert(ops)
+                self._tiles.begin(terminator)
+                self._assign(homes, values)
+                self._yield_scalars(terminator.operands)
+        self._builder.location = op.location
+        types = [value.type for value in op.results if not tile.is_tile(value)]
+        new = self._builder.insert(scf.IfOp(self._scalars[op.cond], types, *regions))
+        self._adopt(op.results, new.results)
+        self._finish(results, homes)
+
+    def _for(self, op: scf.ForOp) -> None:
+        old = op.body.block
+        *ops, terminator = old.ops
+        indices = [index for index, value in enumerate(op.results) if tile.is_tile(value)]
+        homes: list[Buffer] = []
+        for index in indices:
+            homes.append(self._carried_home(op, index, homes))
+        self._assign(homes, [op.iter_args[index] for index in indices])
+
+        body = Block(arg_types=[value.type for value in old.args if not tile.is_tile(value)])
+        self._adopt(old.args, body.args)
+        blocks = [inner for inner in ops if isinstance(inner, pipe.BlockOp)]
+        overlaps = any(block.number("stage") for block in blocks)
+        with self._inside(Frame(body, LOOPS_ONLY if overlaps else -1)) as pipeline:
+            updates = [
+                self._carry(op, index, home, pipeline) for index, home in zip(indices, homes)
+            ]
+            for inner in ops:
+                if not isinstance(inner, pipe.BlockOp):
+                    self.convert([inner])
+                    continue
+                with pipeline.component(self._builder, time_in(op, inner) or (0, 0), inner.label):
+                    self.convert(inner.contents)
+                for result, value in zip(inner.results, inner.terminator.operands):
+                    if not tile.is_tile(result):
+                        self._scalars[result] = self._scalars[value]
+            self._tiles.begin(terminator)
+            values = [terminator.operands[index] for index in indices]
+            for time, home, value in zip(updates, homes, values) if blocks else ():
+                with pipeline.component(self._builder, time):
+                    self._assign([home], [value])
+            if not blocks:
+                self._assign(homes, values)
+            self._yield_scalars(terminator.operands)
+
+        self._builder.location = op.location
+        start, stop, step, *initial = (self._scalars[v] for v in op.operands if not tile.is_tile(v))
+        new = self._builder.insert(scf.ForOp(start, stop, step, initial, body))
+        new.attributes |= {k: v for k, v in op.attributes.items() if k != pipe.NUM_STAGES}
+        self._adopt(op.results, new.results)
+        self._finish([op.results[index] for index in indices], homes)
+
+    def _carried_home(self, loop: scf.ForOp, index: int, taken: Sequence[Buffer]) -> Buffer:
+        result, start = loop.results[index], self._tiles.positions.start[loop]
+        self._buffers.position = start
+        if result not in self._tiles.sums:
+            initial = self._tiles.tile(loop.iter_args[index])
+            buffer = initial.buffer
+            if buffer and buffer not in taken and initial.own == initial.shape:
+                if initial.fills(buffer) and self._buffers.may_overwrite(buffer):
+                    return buffer
+        return self._home(result, start, taken)
+
+    def _carry(self, loop: scf.ForOp, index: int, home: Buffer, pipeline: _Pipeline) -> Time:
+        """Bind a carried tile, and say when its home is updated. Unless all that read the old
+        value are in that stage, they read a copy, which the pipeliner keeps for as long as needed."""
+        body = loop.body.block
+        assert body.last_op is not None
+        old, new = body.args[index + 1], origin(body.last_op.operands[index])
+        readers = [time_in(loop, op) for op in readers_of(old)] if new is not old else []
+        times = list(filter(None, readers))
+        made = time_in(loop, new.owner) or min(times, default=(0, 0))
+        update = (made[0], max([made, *times])[1] + _BETWEEN)
+        if old in self._tiles.sums:
+            return update
+        current = Tile.of(home, tile.shape_of(old))
+        is_scheduled = any(isinstance(op, pipe.BlockOp) for op in body.ops)
+        if is_scheduled and any(time is None or time[0] != made[0] for time in readers):
+            stage, order = (0, -1) if None in readers else min([made, *times])
+            with pipeline.component(self._builder, (stage, order - _BETWEEN)):
+                self._buffers.name = old.name_hint
+                self._tiles.bind(old, self._tiles.vector.copy(current))
+            return made[0], made[1] + _BETWEEN
+        self._tiles.bind(old, current)
+        if all((time_in(loop, op) or made)[0] == made[0] for op in readers_of(new)):
+            self._wish(new, home, loop, max(times, default=(made[0], -1)))
+        return update
+
+
+def _is_elementwise(value: SSAValue) -> bool:
+    return isinstance(value.owner, Operation) and value.owner.name.startswith(("arith.", "math."))

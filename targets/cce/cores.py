@@ -1,0 +1,149 @@
+"""Splits a function that uses both units into a cube program and a vector program.
+
+Each gets its own work, and a copy of the scalar code that this needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from xdsl.dialects import func, memref, scf
+from xdsl.dialects.builtin import MemRefType, StringAttr
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from tilepipe.dialects import cce, tile
+from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import Error
+
+_SUFFIXES = {cce.CUBE: "_mix_aic", cce.VECTOR: "_mix_aiv"}
+
+
+def _core_of(op: Operation) -> str | None:
+    """The core that must run `op` for its effect."""
+    if isinstance(op, cce.WorkOp):
+        return op.engine.core
+    if isinstance(op, cce.SyncOp):
+        return op.on_core
+    if isinstance(op, memref.StoreOp):
+        return cce.VECTOR
+    return cce.CUBE if isinstance(op, tile.AccumulateOp) else None
+
+
+def cores_of(function: Operation) -> list[str]:
+    used = {_core_of(op) for op in function.walk()}
+    return [core for core in cce.CORES if core in used] or [cce.VECTOR]
+
+
+def _needed(function: Operation, core: str) -> set[Operation | SSAValue]:
+    pending: list[Operation | SSAValue] = [op for op in function.walk() if _core_of(op) == core]
+    found: set[Operation | SSAValue] = set()
+    while pending:
+        if (item := pending.pop()) not in found and item is not function:
+            found.add(item)
+            pending += _inputs(item)
+    return found
+
+
+def _inputs(item: Operation | SSAValue) -> Iterator[Operation | SSAValue]:
+    if isinstance(item, Operation):
+        yield from item.operands[:3] if isinstance(item, scf.ForOp) else item.operands
+        yield from filter(None, [item.parent_op()])
+        return
+    assert isinstance(item, OpResult | BlockArgument)
+    op = item.op if isinstance(item, OpResult) else item.block.parent_op()
+    assert op is not None
+    yield op
+    index = item.index - isinstance(item, BlockArgument)
+    if isinstance(op, scf.ForOp | scf.IfOp) and index >= 0:
+        yield from (region.block.last_op.operands[index] for region in op.regions)  # type: ignore[union-attr]
+    if isinstance(op, scf.ForOp) and index >= 0:
+        yield from (op.iter_args[index], op.results[index], op.body.block.args[index + 1])
+
+
+def engines_in(function: Operation) -> dict[Operation, Sequence[cce.Engine]]:
+    """The pipes that run each op that touches memory. Both cores may read a scalar from GM."""
+    needed = {core: _needed(function, core) for core in cores_of(function)}
+    found: dict[Operation, Sequence[cce.Engine]] = {}
+    for op in function.walk():
+        if isinstance(op, cce.WorkOp):
+            found[op] = [op.engine]
+        elif isinstance(op, memref.LoadOp | memref.StoreOp):
+            found[op] = [cce.Engine(core, "S") for core, ops in needed.items() if op in ops]
+    return found
+
+
+def hand_over_scalars(function: Operation) -> None:
+    """A scalar that the vector unit computes reaches the cube core through GM."""
+    while loads := [
+        op
+        for op in _needed(function, cce.CUBE)
+        if isinstance(op, memref.LoadOp) and cce.scope_of(op.memref) == cce.UB
+    ]:
+        for load in loads:
+            builder = FoldingBuilder(InsertPoint.before(load), load.location)
+            element, shape = tile.element_of(load.memref), tile.shape_of(load.memref)
+            padded = cce.padded(shape, tile.element_bytes(load.memref), cce.GM)
+            type_ = MemRefType(element, padded, memory_space=StringAttr(cce.GM))
+            handed = builder.result(memref.AllocOp([], [], type_), "scalar_handed")
+            builder.insert(cce.StoreOp(handed, [builder.value(0)] * len(shape), load.memref))
+            load.operands[0] = handed
+
+
+def split_cores(function: func.FuncOp) -> None:
+    """Replace the function by one for each core that it uses."""
+    cores = cores_of(function)
+    halves = [_half(function, core, len(cores) > 1) for core in cores]
+    Rewriter.replace_op(function, halves)
+
+
+def _half(function: func.FuncOp, core: str, is_mixed: bool) -> func.FuncOp:
+    needed = _needed(function, core) | set(function.args)
+    half = function.clone_without_regions()
+    half.regions[0].add_block(_clone(function.body.block, needed, {}, core))
+    half.attributes |= {cce.CORE: StringAttr(core)} if is_mixed else {}
+    half.sym_name = StringAttr(function.sym_name.data + _SUFFIXES[core] * is_mixed)
+    return half
+
+
+def _clone(
+    block: Block, needed: set[Operation | SSAValue], copies: dict[SSAValue, SSAValue], core: str
+) -> Block:
+    def adopt(old: Sequence[SSAValue], new: Sequence[SSAValue]) -> None:
+        for value, copy in zip(old, new):
+            copies[value], copy.name_hint = copy, value.name_hint
+
+    arguments = [value for value in block.args if value in needed or value.index == 0]
+    new = Block(arg_types=[value.type for value in arguments])
+    adopt(arguments, new.args)
+    for op in block.ops:
+        if isinstance(op, scf.YieldOp) and (parent := op.parent_op()):
+            kept = (value for value, result in zip(op.operands, parent.results) if result in needed)
+            new.add_op(scf.YieldOp(*(copies[value] for value in kept)))
+        elif op in needed and op.regions:
+            results = [result for result in op.results if result in needed]
+            operands = list(op.operands[:3])
+            operands += [op.operands[3 + r.index] for r in results if isinstance(op, scf.ForOp)]
+            copy = type(op).create(
+                operands=[copies[value] for value in operands],
+                result_types=[result.type for result in results],
+                attributes=dict(op.attributes),
+                regions=[
+                    Region([_clone(b, needed, copies, core) for b in r.blocks]) for r in op.regions
+                ],
+                location=op.location,
+            )
+            adopt(results, copy.results)
+            new.add_op(copy)
+        elif op in needed or op is block.last_op:
+            if (
+                core == cce.CUBE
+                and isinstance(op, memref.LoadOp)
+                and cce.scope_of(op.memref) == cce.UB
+            ):
+                raise Error(
+                    "the cube core cannot read UB; store this scalar to GM first", place_of(op)
+                )
+            new.add_op(op.clone(copies))
+    return new

@@ -1,0 +1,34 @@
+"""`cce-insert-flags`: orders the pipes and cores of a function as its sequential meaning needs.
+
+Each loop is synchronised by itself, innermost first. A dependence that no earlier flags imply gets
+a set after its source and a wait before its target. Both run in every iteration, whichever way an
+`if` goes. A flag that spans `d` iterations is also set `d` times before its loop and awaited `d`
+times after it, so the counts agree for any number of iterations.
+"""
+
+from __future__ import annotations
+
+from xdsl.dialects import func, scf
+from xdsl.rewriter import Rewriter
+from xdsl.transforms.dead_code_elimination import dce
+
+from tilepipe.dialects import cce
+from tilepipe.dialects.queries import ops_of
+from tilepipe.targets.cce.cores import cores_of
+from tilepipe.targets.cce.flags.choice import Synchronisation
+from tilepipe.targets.cce.flags.emission import emit
+from tilepipe.targets.cce.flags.ids import allocate_ids
+
+
+def insert_flags(function: func.FuncOp) -> list[scf.ForOp]:
+    """Replaces any that it had. Gives the loops in which too few ids cost some overlap."""
+    cores = cores_of(function)
+    for op in ops_of(function, cce.SyncOp):
+        # Half of a kernel cannot tell what the other half does.
+        if len(cores) > 1 or not isinstance(op, cce.CrossOp):
+            Rewriter.erase_op(op)
+    dce(function)  # type: ignore[arg-type]
+    plan = Synchronisation(function)
+    allocate_ids(plan.levels)
+    emit(plan, cores)
+    return [level.loop for level in plan.levels if level.is_cramped and level.loop is not None]

@@ -1,0 +1,223 @@
+"""Chooses the flags and barriers of each loop."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation
+
+from tilepipe.dialects import cce, tile
+from tilepipe.dialects.cce import Engine
+from tilepipe.dialects.locations import describe_op, place_of
+from tilepipe.errors import Error
+from tilepipe.targets.cce.flags.hazards import Access, Hazard, accesses_in, hazards_in
+from tilepipe.targets.cce.flags.order import ITERATION, Flag, Level, Point, lay_out, running
+
+Pair = tuple[Engine, Engine]
+
+_FRACTALS_THAT_NEED_NO_BARRIER = 10
+"""The cube orders products into one sum by itself, unless the sum is smaller than this."""
+
+
+class Synchronisation:
+    def __init__(self, function: Operation) -> None:
+        self.function, self.around = function, lay_out(function)
+        self.levels: list[Level] = []
+        """Innermost first."""
+        self.barriers: dict[Engine, dict[int, Block]] = defaultdict(dict)
+        self._accesses = accesses_in(function)
+        self._running: dict[Block | None, frozenset[Block]] = {}
+        self._synchronise(Level(function.regions[0].block, None, self.around[function], None))
+
+    def _synchronise(self, level: Level) -> Counter[Pair]:
+        """Gives an estimate of the ids that the level takes."""
+        taken: Counter[Pair] = Counter()
+        loops = list(_outermost_loops(level.body))
+        for loop in loops:
+            inner = Level(loop.body.block, loop, self.around[loop], level)
+            taken |= self._synchronise(inner)
+            level.inner += [*inner.flags, *inner.inner]
+            if level.loop is not None or loop is not loops[-1]:
+                for flag in [flag for flag in inner.flags if flag.distance and flag.width]:
+                    _answer(flag)
+        level.refresh()
+
+        span = range(level.around.at, level.around.drain)
+        accesses = [a for a in self._accesses if self.around[a.op].at in span]
+        lifted = {op: loop for loop in loops for op in loop.walk()}
+        hazards = [
+            (self.around[first].set, self.around[second].wait, second, hazard)
+            for hazard in hazards_in(accesses, level.loop)
+            for first, second in [[lifted.get(a.op, a.op) for a in (hazard.first, hazard.second)]]
+            if hazard.distance or first is not second
+        ]
+        # Only shorter flags can imply one.
+        hazards.sort(key=lambda entry: entry[3].distance * ITERATION + entry[1] - entry[0])
+        for start, end, anchor, hazard in hazards:
+            source, target = hazard.first.engine, hazard.second.engine
+            if source != target and not self._is_ordered(level, hazard):
+                distance = min(hazard.distance, cce.CROSS_COUNT)
+                waiter = _waiter(hazard)
+                level.add(
+                    Flag(source, waiter, start, end, distance, level, level.body, anchor.parent)
+                )
+        if level.loop is not None:
+            _fit_ids(level, taken)
+            _check_inner_flags(level)
+        for _, _, anchor, hazard in hazards:
+            if self._needs_barrier(level, hazard):
+                assert anchor.parent is not None
+                self.barriers[hazard.second.engine][self.around[anchor].barrier] = anchor.parent
+        self.levels.append(level)
+        return taken + _demand(level)
+
+    def _point(self, access: Access) -> Point:
+        if (block := access.op.parent) not in self._running:
+            self._running[block] = running(block)
+        return Point(access.engine, self.around[access.op].at, self._running[block])
+
+    def _is_ordered(self, level: Level, hazard: Hazard) -> bool:
+        return level.orders(self._point(hazard.first), self._point(hazard.second), hazard.distance)
+
+    def _needs_barrier(self, level: Level, hazard: Hazard) -> bool:
+        first, second = self._point(hazard.first), self._point(hazard.second)
+        if first.engine != second.engine or first.engine.pipe == "S":
+            return False
+        if isinstance(op := hazard.second.op, cce.MmadOp):
+            fractals = math.prod(-(-size // cce.FRACTAL) for size in tile.shape_of(op.total))
+            if fractals >= _FRACTALS_THAT_NEED_NO_BARRIER:
+                return False
+        for position, block in reversed(self.barriers[first.engine].items()):
+            follows, precedes = first.position < position, position < second.position
+            if (
+                (follows and block in first.inside and (precedes or hazard.distance))
+                or (precedes and block in second.inside and (follows or hazard.distance))
+            ) and level.around.at < position < level.around.drain:
+                return False
+        return not self._is_ordered(level, hazard)
+
+
+def _outermost_loops(block: Block) -> Iterator[scf.ForOp]:
+    for op in block.ops:
+        if isinstance(op, scf.ForOp):
+            yield op
+        else:
+            for inner in (inner for region in op.regions for inner in region.blocks):
+                yield from _outermost_loops(inner)
+
+
+def _waiter(hazard: Hazard) -> Engine:
+    source, target = hazard.first.engine, hazard.second.engine
+    if source.core != target.core:
+        return Engine(target.core, "S")
+    if cce.core_of_pair(source.pipe, target.pipe) != source.core:
+        raise Error(
+            f"this must follow {describe_op(hazard.first.op)}, and the {source.core} core has no "
+            f"flag from {source.pipe} to {target.pipe}; do one of the two on the other core",
+            place_of(hazard.second.op),
+        )
+    return target
+
+
+def _answer(flag: Flag) -> None:
+    """After its loop, tell the pipe that sets `flag` that the last wait is over."""
+    level, around = flag.level.parent, flag.level.around
+    assert level is not None
+    target, source = flag.pair
+    if flag.crosses_cores:
+        source, target = Engine(source.core, "MTE2"), Engine(target.core, "S")
+    if not any(
+        (other.pair, other.start) == ((source, target), around.answer) for other in level.flags
+    ):
+        level.add(
+            Flag(source, target, around.answer, around.answered, 0, level, flag.level.outside)
+        )
+
+
+def _may_set_again(flag: Flag, level: Level, iterations: int) -> bool:
+    first_set, last_wait = flag.life(level)
+    return level.orders(last_wait, first_set, iterations, after_wait=True)
+
+
+def _measure(level: Level) -> None:
+    """A flag holds one signal, so it takes an id for each set that may precede a wait."""
+    for flag in level.flags:
+        widths = range(max(flag.distance, 1), cce.CROSS_COUNT + 1)
+        safe = (width for width in widths if _may_set_again(flag, level, width - flag.distance))
+        flag.width = next(safe, None)
+
+
+def _check_inner_flags(level: Level) -> None:
+    """The next iteration sets them again."""
+    for flag in level.inner:
+        if flag.width and not _may_set_again(flag, level, 1) and flag.level.parent is level:
+            _answer(flag)
+    for flag in level.inner:
+        if flag.width and not _may_set_again(flag, level, 1):
+            flag.width = None
+    _measure(level)
+
+
+def _own_ids(level: Level) -> list[Flag]:
+    """The flags that cannot take turns with others at an id."""
+    flags = (flag for flag in level.flags if not flag.crosses_cores)
+    return [flag for flag in flags if flag.width and (flag.distance or flag.width > 1)]
+
+
+def _demand(level: Level) -> Counter[Pair]:
+    own = _own_ids(level)
+    demand = Counter({flag.pair: 1 for flag in level.flags if flag not in own})
+    for flag in own:
+        demand[flag.pair] += flag.width or 0
+    return demand
+
+
+def _fit_ids(level: Level, taken: Counter[Pair]) -> None:
+    """Join flags, and then let pipes run less far ahead, until each pair has enough ids."""
+    assert level.parent is not None
+    has_answers = level.parent.loop is not None
+    while True:
+        _measure(level)
+        own, demand = _own_ids(level), _demand(level)
+        crowded = [p for p, ids in demand.items() if ids + taken[p] + has_answers > cce.EVENT_IDS]
+        if not any(_join([flag for flag in own if flag.pair == pair]) for pair in crowded):
+            if not any(_shorten(level, pair) for pair in crowded):
+                return
+            level.is_cramped = True
+        level.refresh()
+        for flag in [flag for flag in level.flags if not flag.is_answer]:
+            first_set, last_wait = flag.life(level)
+            if level.orders(first_set, last_wait, flag.distance, without=flag):
+                level.flags.remove(flag)
+                level.refresh()
+
+
+def _join(flags: Sequence[Flag]) -> bool:
+    """Replace the two nearest by one, with the later set and the earlier wait."""
+
+    def awaited(flag: Flag) -> int:
+        return flag.distance * ITERATION + flag.end
+
+    ordered = sorted((flag for flag in flags if not flag.is_answer), key=lambda flag: flag.start)
+    joinable = [(a, b) for a, b in pairwise(ordered) if min(awaited(a), awaited(b)) > b.start]
+    if not joinable:
+        return False
+    a, b = min(joinable, key=lambda p: p[1].start - p[0].start + abs(awaited(p[1]) - awaited(p[0])))
+    kept, dropped = sorted((a, b), key=awaited)
+    kept.start = b.start
+    kept.level.flags.remove(dropped)
+    return True
+
+
+def _shorten(level: Level, pair: Pair) -> bool:
+    if not any(flag.pair == pair and (flag.width or 0) > 1 for flag in level.flags):
+        return False
+    flags = (flag for flag in level.flags if flag.pair in (pair, pair[::-1]))
+    slack = [flag for flag in flags if flag.distance > (flag.end < flag.start)]
+    if slack:
+        max(slack, key=lambda flag: flag.distance).distance -= 1
+    return bool(slack)

@@ -1,0 +1,140 @@
+"""Writes the copies to and from GM, clipped at the edge of the array."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilepipe.dialects import cce, tile
+from tilepipe.targets.cce.hivm.scalars import constant, zero
+from tilepipe.targets.cce.hivm.text import Number, Text, type_name
+from tilepipe.targets.cce.hivm.views import Memref, View, row_major
+from tilepipe.targets.cce.transfers import ELEMENT
+
+IN_BOUNDS = " {tilepipe.in_bounds}"
+"""On an `if` that keeps an index inside its array. It is an error if that has to."""
+
+
+def clear(text: Text, buffer: View) -> None:
+    size = buffer.rows * cce.round_up(buffer.sizes[1], buffer.fractal_width)
+    flat = View(buffer.hint, buffer.scope, buffer.element, buffer.address, (size,), (1,))
+    _fill(text, zero(text, buffer.element), flat.pointer(text))
+
+
+def _fill(text: Text, value: str, part: Memref) -> None:
+    text.line(f"hivm.hir.vbrc ins({value} : {part.element}) outs({part.typed})")
+
+
+class Transfer:
+    def __init__(
+        self, text: Text, op: cce.TransferOp, array: Memref, offsets: Sequence[Number], buffer: View
+    ) -> None:
+        self._text, self._op, self._array, self._buffer = text, op, array, buffer
+        extra = len(offsets) - len(op.window)
+        self._window = (*[1] * extra, *op.window)
+        natural = () if op.natural is None else op.natural.get_values()
+        self._firsts: list[Number] = []
+        self._skipped: list[Number] = []
+        self._counts: list[Number] = []
+        for axis, (offset, size) in enumerate(zip(offsets, self._window)):
+            first = offset if axis in natural else text.index("maxsi", offset, 0, "first")
+            stop = text.index("minsi", text.index("addi", offset, size), array.size(text, axis))
+            self._firsts.append(first)
+            self._skipped.append(0 if first == offset else text.index("subi", first, offset))
+            self._counts.append(text.index("subi", stop, first, "count"))
+        axes = list(range(extra, len(offsets)))
+        if not buffer.rows:
+            axes = [axis for axis in axes if self._window[axis] != 1] or axes[-1:]
+        self._kept = axes
+        self._axes = axes if op.transposed is None else axes[::-1]
+        """The array's axis for each of the buffer's."""
+        if not buffer.rows:
+            self._buffer = buffer.reshaped([self._window[axis] for axis in self._axes])
+
+    def _meets_array(self) -> Number:
+        tests = [self._text.compare("sgt", count, 0) for count in self._counts]
+        return self._text.combine("andi", tests, "inside")
+
+    def _is_ragged(self) -> Number:
+        tests = [self._text.compare("slt", *pair) for pair in zip(self._counts, self._window)]
+        return self._text.combine("ori", tests, "ragged")
+
+    def _of_buffer(self, numbers: Sequence[Number]) -> list[Number]:
+        return [numbers[axis] for axis in self._axes]
+
+    def _sides(self) -> tuple[Memref, Memref]:
+        """The parts of the array and of the buffer that are copied."""
+        text, buffer = self._text, self._buffer
+        sizes = [count if axis in self._kept else 1 for axis, count in enumerate(self._counts)]
+        outside = self._array.part(text, self._firsts, sizes, self._kept)
+        outside = outside if self._axes == self._kept else outside.transposed(text)
+        starts = self._of_buffer(self._skipped)
+        if buffer.rows:
+            return outside, buffer.at(text, starts, buffer.sizes).pointer(text)
+        return outside, buffer.pointer(text).part(text, starts, outside.sizes, range(len(starts)))
+
+    def _fill_value(self) -> str:
+        fill, element = getattr(self._op, "fill", None), self._buffer.element
+        if fill is None:
+            return zero(self._text, element)
+        return self._text.operand(constant(self._text, fill), type_name(element))
+
+    def write(self) -> None:
+        text, op = self._text, self._op
+        if isinstance(op, cce.PadOp):
+            for _ in text.when(self._is_ragged()):
+                self._pad()
+            return
+        for _ in text.when(isinstance(op, cce.Nd2NzOp) and self._is_ragged()):
+            clear(text, self._buffer)
+            text.line("hivm.hir.pipe_barrier[<PIPE_MTE2>]")
+        for _ in text.when(self._meets_array(), IN_BOUNDS * (ELEMENT in op.attributes)):
+            text.line(self._copy(*self._sides()))
+
+    def _copy(self, outside: Memref, inside: Memref) -> str:
+        op, text = self._op, self._text
+        inward = f"ins({outside.typed}) outs({inside.typed})"
+        outward = f"ins({inside.typed}) outs({outside.typed})"
+        if isinstance(op, cce.Nd2NzOp):
+            return f"hivm.hir.nd2nz {{dst_continuous}} {inward}"
+        if isinstance(op, cce.StoreOp):
+            return f"hivm.hir.store {outward}" + " atomic = <add>" * (op.atomic is not None)
+        if isinstance(op, cce.FixpipeOp):
+            narrowing = f", pre_quant = #hivm.fixpipe_pre_quant_mode<F322{outside.element.upper()}>"
+            narrowing *= tile.element_of(op.array) != tile.element_of(op.buffer)
+            return f"hivm.hir.fixpipe {{dma_mode = #hivm.dma_mode<nz2nd>{narrowing}}} {outward}"
+        left = text.index("remui", self._skipped[self._axes[-1]], self._buffer.fractal_width)
+        return (
+            f"hivm.hir.load {inward} pad_mode = <PadValue> pad_value = {self._fill_value()} : "
+            f"{inside.element} left_padding_num = {text.operand(left)} : index"
+        )
+
+    def _pad(self) -> None:
+        """On each axis, the strips before and after what was loaded. No two overlap."""
+        text, fill, buffer = self._text, self._fill_value(), self._buffer
+        whole, width, rank = buffer.pointer(text), buffer.fractal_width, len(buffer.sizes)
+        starts, counts = self._of_buffer(self._skipped), self._of_buffer(self._counts)
+        with text.region(f"scf.if {text.operand(self._meets_array(), 'i1')} {{", ""):
+            for axis, size in enumerate(buffer.sizes):
+                low, high = starts[axis], text.index("addi", starts[axis], counts[axis])
+                if axis == rank - 1:
+                    low = text.index("muli", text.index("floordivsi", low, width), width)
+                    high = text.index("muli", text.index("ceildivsi", high, width), width)
+                for start, length in ((0, low), (high, text.index("subi", size, high))):
+                    for _ in text.when(text.compare("sgt", length, 0)):
+                        corner = [*starts[:axis], start, *[0] * (rank - 1 - axis)]
+                        sizes = [*counts[:axis], length, *buffer.sizes[axis + 1 :]]
+                        _fill(text, fill, whole.part(text, corner, sizes, range(rank)))
+        with text.region("} else {"):
+            _fill(text, fill, whole)
+
+
+def in_workspace(text: Text, workspace: Memref, start: Number, buffer: View) -> Memref:
+    """`start` is where this core's part of the workspace begins."""
+    at = text.operand(text.index("addi", start, buffer.address, "address"))
+    view = Memref("", buffer.sizes, row_major(buffer.sizes), type_name(buffer.element), cce.GM)
+    expression = (
+        f"memref.view {workspace.name}[{at}][] : {workspace.typed.type} to {view.typed.type}"
+    )
+    return Memref(
+        text.value(expression, buffer.hint), view.sizes, view.strides, view.element, cce.GM
+    )

@@ -1,0 +1,280 @@
+"""Walks a function that has its addresses and flags, and is for one core. It only translates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from xdsl.dialects import func, memref, scf
+from xdsl.dialects.builtin import IntegerAttr, MemRefType, ModuleOp, i1, i8
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+
+from tilepipe.dialects import cce, pipe, tile, vdev
+from tilepipe.dialects.locations import describe_value, op_name, place_of
+from tilepipe.dialects.queries import ops_of
+from tilepipe.errors import Error
+from tilepipe.lowering.analysis.effects import written_buffers
+from tilepipe.lowering.memory_plan.sizes import size_of
+from tilepipe.targets.cce.cores import cores_of
+from tilepipe.targets.cce.hivm import copies, scalars, units
+from tilepipe.targets.cce.hivm.text import Number, Text, type_name
+from tilepipe.targets.cce.hivm.views import Memref, Typed, View, row_major
+
+_L0_TURNS = [f"[<PIPE_M>, <PIPE_MTE1>, <EVENT_ID{half}>]" for half in (0, 1)]
+
+
+def write_hivm(module: ModuleOp) -> str:
+    functions = list(ops_of(module, func.FuncOp))
+    in_gm = [op for op in ops_of(module, memref.AllocOp) if cce.scope_of(op.memref) == cce.GM]
+    workspace = max((_address(op) + size_of(op.memref) for op in in_gm), default=0)
+    written = {v.index for v in written_buffers(module) if isinstance(v, BlockArgument)}
+    writers = (_Writer(f, cce.round_up(workspace, 512), written) for f in functions)
+    lines = [line for writer in writers for line in writer.lines()]
+    return "\n".join(["module {", *(f"  {line}" for line in lines), "}", ""])
+
+
+def _address(allocation: memref.AllocOp) -> int:
+    if not isinstance(offset := allocation.attributes.get(vdev.OFFSET), IntegerAttr):
+        raise Error(
+            f"{describe_value(allocation.memref)} has no address; run plan-memory before "
+            "cce-insert-flags, or give it a vdev.offset",
+            place_of(allocation),
+        )
+    return offset.value.data
+
+
+class _Writer:
+    def __init__(self, function: func.FuncOp, workspace_bytes: int, written: set[int]) -> None:
+        self._function, self._workspace_bytes, self._written = function, workspace_bytes, written
+        self._text, (self._core,) = Text(), cores_of(function)
+        self._values: dict[SSAValue, Any] = {}
+        """A Number for a scalar, a Memref for an array and a View for a buffer."""
+        self._products = {op: units.Product(op) for op in ops_of(function, cce.MmadOp)}
+        self._absorbed = {op for product in self._products.values() for op in product.absorbed}
+        self._is_mixed = cce.CORE in function.attributes
+
+    def lines(self) -> list[str]:
+        text, function, is_cube = self._text, self._function, self._core == cce.CUBE
+        parameters = list(map(self._parameter, function.args))
+        attributes = [
+            "hacc.entry",
+            "hacc.function_kind = #hacc.function_kind<DEVICE>",
+            f"hivm.func_core_type = #hivm.func_core_type<{'AIC' if is_cube else 'AIV'}>",
+            *["hivm.part_of_mix"] * self._is_mixed,
+        ]
+        if self._workspace_bytes:
+            self._workspace = Memref(text.name("workspace"), ("?",), (), "i8", cce.GM)
+            name, type_ = self._workspace.typed
+            parameters.append(f"{name}: {type_} {{hacc.arg_type = #hacc.arg_type<workspace>}}")
+            attributes.append(f"tilepipe.workspace_bytes_per_core = {self._workspace_bytes} : i64")
+            self._workspace_start = text.index("muli", self._query("idx"), self._workspace_bytes)
+        if self._is_mixed:
+            name = text.name("ffts")
+            parameters.append(f"{name}: i64 {{hacc.arg_type = #hacc.arg_type<ffts_base_address>}}")
+            text.line(f"hivm.hir.set_ffts_base_addr {name}")
+        if not is_cube:
+            text.line("hivm.hir.set_mask_norm")
+        for turn in _L0_TURNS if self._products else ():
+            text.line(f"hivm.hir.set_flag{turn}")
+        self._block(function.body.block)
+        symbol = re.sub(
+            r"^\d|\W", lambda m: f"_{ord(m[0]):x}", function.sym_name.data, flags=re.ASCII
+        )
+        head = f"func.func @{symbol}({', '.join(parameters)}) attributes {{{', '.join(attributes)}}} {{"
+        return [head, *(f"  {line}" for line in text.lines()), "}"]
+
+    def _parameter(self, argument: SSAValue) -> str:
+        name = self._values[argument] = self._text.name(tile.name_of(argument) or "argument")
+        if not isinstance(type_ := argument.type, MemRefType):
+            return f"{name}: {type_name(type_)}"
+        unit = tile.ArrayFacts.of(argument).unit_axis
+        given = enumerate(type_.get_strides() or ())
+        strides = tuple(1 if axis == unit else "?" if s is None else s for axis, s in given)
+        sizes = tuple("?" if size < 0 else size for size in type_.get_shape())
+        element = type_name(i8 if type_.element_type == i1 else type_.element_type)
+        offset = "?" if (offset := type_.get_offset()) is None else offset
+        array = self._values[argument] = Memref(name, sizes, strides, element, cce.GM, offset)
+        return f"{name}: {array.typed.type}"
+
+    def _query(self, what: str) -> str:
+        wide = self._text.value(f"hivm.hir.get_block_{what} -> i64", f"block_{what}")
+        return self._text.value(f"arith.index_cast {wide} : i64 to index", f"core_{what}")
+
+    def _all(self, values: Sequence[SSAValue]) -> list[Any]:
+        return [self._values[value] for value in values]
+
+    def _typed(self, value: SSAValue) -> Typed:
+        name = type_name(value.type)
+        return Typed(self._text.operand(self._values[value], name), name)
+
+    def _array(self, value: SSAValue) -> Memref:
+        known: Memref | View = self._values[value]
+        if not isinstance(known, View):
+            return known
+        if known.scope == cce.GM:
+            return copies.in_workspace(self._text, self._workspace, self._workspace_start, known)
+        return known.pointer(self._text)
+
+    def _block(self, block: Block) -> None:
+        for op in block.ops:
+            if op in self._absorbed or units.orders_l0(op) or isinstance(op, memref.DeallocOp):
+                continue
+            if isinstance(op, cce.SyncOp):
+                self._sync(op)
+            elif isinstance(op, cce.WorkOp):
+                self._work(op)
+            elif op.dialect_name() in ("scf", "func"):
+                self._control(op)
+            elif isinstance(op, memref.LoadOp | memref.StoreOp):
+                self._element(op)
+            elif len(op.results) == 1:
+                self._values[op.results[0]] = self._result(op, self._all(op.operands))
+            else:
+                raise _untranslatable(op)
+
+    def _result(self, op: Operation, operands: list[Any]) -> Any:
+        text, (result,) = self._text, op.results
+        shape = tile.shape_of(result)
+        match op:
+            case memref.AllocOp():
+                scope, element = cce.scope_of(result), tile.element_of(result)
+                rows = 0 if scope in (cce.UB, cce.GM) else shape[-2]
+                hint = (result.name_hint or "buffer").removesuffix("_ring")
+                return View(hint, scope, element, _address(op), shape, row_major(shape), rows)
+            case cce.CoreIdOp() | cce.CoreCountOp():
+                return self._query("idx" if isinstance(op, cce.CoreIdOp) else "num")
+            case memref.DimOp() if isinstance(operands[1], int):
+                return self._array(op.source).size(text, operands[1])
+            case _ if not shape and (
+                op.dialect_name() in ("arith", "math") or op.name == "tile.cast"
+            ):
+                return scalars.write_scalar(text, op, operands)
+        view = operands[0] if operands else None
+        match op:
+            case _ if not isinstance(view, View):
+                pass
+            case pipe.SlotOp():
+                return view.slot(text, operands[1])
+            case tile.SliceOp() if view.scope != cce.GM:
+                return view.at(text, operands[1:], shape)
+            case tile.TransposeOp() if view.scope == cce.L1:
+                return replace(view, sizes=shape, is_flipped=not view.is_flipped)
+            case memref.ExpandShapeOp() | memref.CollapseShapeOp() if view.scope == cce.UB:
+                if [size for size in shape if size > 1] == [s for s in view.sizes if s > 1]:
+                    return view.reshaped(shape)
+        raise _untranslatable(op)
+
+    def _control(self, op: Operation) -> None:
+        text = self._text
+        if isinstance(op, func.ReturnOp) and not op.operands:
+            text.line("return")
+        elif any(isinstance(value.type, MemRefType) for value in (*op.operands, *op.results)):
+            raise _untranslatable(op)
+        elif isinstance(op, scf.YieldOp):
+            if values := [self._typed(value) for value in op.operands]:
+                names, types = (", ".join(column) for column in zip(*values))
+                text.line(f"scf.yield {names} : {types}")
+        elif isinstance(op, scf.ForOp | scf.IfOp):
+            operands = [self._typed(value).name for value in op.operands]
+            results, arguments = self._name(op.results), self._name(op.regions[0].block.args)
+            assigned = f"{', '.join(results)} = " * bool(results)
+            types = f" -> ({', '.join(map(type_name, op.result_types))})" * bool(results)
+            if isinstance(op, scf.IfOp):
+                head = f"scf.if {operands[0]}"
+            else:
+                carried = ", ".join(f"{a} = {b}" for a, b in zip(arguments[1:], operands[3:]))
+                head = "scf.for {} = {} to {} step {}".format(arguments[0], *operands[:3])
+                head += f" iter_args({carried})" * bool(results)
+            blocks = [block for region in op.regions for block in region.blocks]
+            for block, opening in zip(blocks, (f"{assigned}{head}{types} {{", "} else {")):
+                with text.region(opening, "}" * (block is blocks[-1])):
+                    self._block(block)
+        else:
+            raise _untranslatable(op)
+
+    def _name(self, values: Sequence[SSAValue]) -> list[str]:
+        self._values |= {value: self._text.name(value.name_hint) for value in values}
+        return self._all(values)
+
+    def _element(self, op: memref.LoadOp | memref.StoreOp) -> None:
+        text, array, indices = self._text, self._array(op.memref), self._all(op.indices)
+        place = f"{array.name}[{', '.join(map(text.operand, indices))}] : {array.typed.type}"
+        if isinstance(op, memref.StoreOp):
+            if array.scope == cce.GM:
+                raise Error("a scalar store would stay in the cache; use cce.store", place_of(op))
+            text.line(f"memref.store {self._typed(op.value).name}, {place}")
+            return
+        (name,) = self._name(op.results)
+        if array.scope != cce.GM:
+            text.line(f"{name} = memref.load {place}")
+            return
+        if not isinstance(op.memref, BlockArgument) or op.memref.index in self._written:
+            text.line("hivm.hir.dcci(<all_cache_lines>, <all>)")  # Copies bypass the cache.
+        tests = [text.compare("sgt", index, -1) for index in indices]
+        tests += [text.compare("slt", i, array.size(text, axis)) for axis, i in enumerate(indices)]
+        inside = text.operand(text.combine("andi", tests, "inside"), "i1")
+        element = i8 if op.res.type == i1 else op.res.type
+        with text.region(f"{name} = scf.if {inside} -> ({array.element}) {{", ""):
+            text.line(f"{(loaded := text.name('element'))} = memref.load {place}")
+            text.line(f"scf.yield {loaded} : {array.element}")
+        with text.region("} else {", f"}}{copies.IN_BOUNDS}"):
+            text.line(f"scf.yield {scalars.zero(text, element)} : {array.element}")
+        self._values[op.res] = scalars.convert(text, name, element, op.res.type)
+
+    def _work(self, op: cce.WorkOp) -> None:
+        text, values = self._text, self._values
+        if isinstance(op, cce.TransferOp):
+            array, offsets = self._array(op.array), self._all(op.offsets)
+            copies.Transfer(text, op, array, offsets, values[op.buffer]).write()
+        elif isinstance(op, cce.VectorOp):
+            inputs = [values[v] if tile.shape_of(v) else self._typed(v) for v in op.inputs]
+            units.write_vector(
+                text, op, inputs, values[op.output], op.scratch and values[op.scratch]
+            )
+        elif isinstance(op, cce.ClearOp):
+            copies.clear(text, values[op.buffer])
+        elif isinstance(op, cce.MmadOp):
+            product, half = self._products[op], op.lhs
+            while isinstance(half.owner, cce.VIEWS):
+                half = half.owner.operands[0]
+            turn = values[half.owner.trip] if isinstance(half.owner, pipe.SlotOp) else 0
+            views = self._all([*(copy.source for copy in product.copies), op.total])
+            flags = [*product.waits.values(), *product.sets.values()]
+            product.write(text, views, turn, {flag: self._id(flag) for flag in flags})
+            for flag in product.later:
+                self._sync(flag)
+        elif op.engine.pipe == "V":
+            source, destination = (values[value].pointer(text).typed for value in op.operands)
+            text.line(f"hivm.hir.copy ins({source}) outs({destination})")
+        else:
+            raise Error("HIVM can only move a factor as part of a cce.mmad after it", place_of(op))
+
+    def _id(self, op: cce.FlagOp) -> Number:
+        slot = 0 if op.slot is None else self._values[op.slot]
+        return self._text.index("addi", slot, op.id.value.data, "id")
+
+    def _sync(self, op: cce.SyncOp) -> None:
+        text = self._text
+        if isinstance(op, cce.FlagOp):
+            id = f"<EVENT_ID{id}>" if isinstance(id := self._id(op), int) else text.wide(id)
+            pipes = f"<PIPE_{op.source.data}>, <PIPE_{op.target.data}>"
+            text.line(f"hivm.hir.{op.name.removeprefix('cce.')}[{pipes}, {id}]")
+        elif isinstance(op, cce.CrossOp):
+            verb, pipes = op.name.removeprefix("cce.cross_"), f"<PIPE_{op.pipe.data}>, <PIPE_S>"
+            core = op.core.data.upper()
+            text.line(f"hivm.hir.sync_block_{verb}[<{core}>, {pipes}] flag = {op.id.value.data}")
+        elif isinstance(op, cce.BarrierOp):
+            if isinstance(op.next_op, func.ReturnOp) and self._products:
+                for turn in _L0_TURNS:
+                    text.line(f"hivm.hir.wait_flag{turn}")
+            text.line(f"hivm.hir.pipe_barrier[<PIPE_{op.pipe.data}>]")
+
+
+def _untranslatable(op: Operation) -> Error:
+    return Error(
+        f"this {op_name(op)} has no form in HIVM; a function may hold cce ops, scalar code, and "
+        "buffers that are allocations, their pipe.slots and tile.slices",
+        place_of(op),
+    )

@@ -1,0 +1,64 @@
+"""Removes casts whose result the vector unit can have without them. Every value stays the same."""
+
+from __future__ import annotations
+
+import numpy as np
+from xdsl.dialects import arith
+from xdsl.dialects.builtin import bf16, f16, f32, i8, i32
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+
+from tilepipe.dialects import tile
+from tilepipe.lowering.tiles import TileBuilder, splat_of
+
+_UI8 = tile.ELEMENTS["uint8"]
+_EXACT = {(f16, f32), (bf16, f32), *((byte, t) for byte in (i8, _UI8) for t in (f16, f32, i32))}
+# f32 has over twice the digits of f16, so rounding these to both is the same as rounding once.
+_ROUND_ONCE = (
+    *(arith.AddfOp, arith.SubfOp, arith.MulfOp, arith.DivfOp),
+    *(arith.MaximumfOp, arith.MinimumfOp),
+)
+
+
+class SkipCasts(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, cast: tile.CastOp, rewriter: PatternRewriter, /) -> None:
+        if not tile.is_tile(cast.result) or not isinstance(inner := cast.source.owner, Operation):
+            return
+        builder, element = TileBuilder.before(cast), tile.element_of(cast.result)
+        if isinstance(inner, tile.CastOp):
+            first, second = tile.element_of(inner.source), tile.element_of(inner.result)
+            if (first, second) in _EXACT and (first == element or tile.is_float(cast.result)):
+                rewriter.replace(cast, [], [builder.cast(inner.source, element)])
+            elif first == i32 and second in (i8, _UI8):
+                rewriter.replace(cast, [], [builder.cast(_wrapped(builder, inner), element)])
+        elif element == f16 and isinstance(inner, _ROUND_ONCE) and inner.result.has_one_use():
+            if all(map(_is_half, inner.operands)):
+                lhs, rhs = (_as_half(builder, value) for value in inner.operands)
+                rewriter.replace(cast, [], [builder.result(type(inner)(lhs, rhs))])
+
+
+def _wrapped(builder: TileBuilder, to_byte: tile.CastOp) -> SSAValue:
+    if tile.element_of(to_byte.result) == _UI8:
+        return builder.apply(arith.AndIOp, to_byte.source, 255)
+    return builder.apply(arith.ShRSIOp, builder.apply(arith.ShLIOp, to_byte.source, 24), 24)
+
+
+def _is_half(value: SSAValue) -> bool:
+    if (number := splat_of(value)) is not None:
+        return abs(number) <= np.finfo(np.float16).max and float(np.float16(number)) == number
+    if isinstance(op := value.owner, tile.BroadcastOp | tile.ExpandOp):
+        return _is_half(op.source)
+    return isinstance(op, tile.CastOp) and (tile.element_of(op.source), f16) in {
+        *_EXACT,
+        (f16, f16),
+    }
+
+
+def _as_half(builder: TileBuilder, value: SSAValue) -> SSAValue:
+    op = value.owner
+    if isinstance(op, tile.BroadcastOp):
+        return builder.spread(_as_half(builder, op.source), tile.shape_of(value))
+    if isinstance(op, tile.ExpandOp):
+        return builder.result(tile.ExpandOp(_as_half(builder, op.source), op.along))
+    return builder.cast(op.source if isinstance(op, tile.CastOp) else value, f16)

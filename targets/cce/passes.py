@@ -1,0 +1,121 @@
+"""The cce passes as `xdsl-opt` knows them. One that refuses its input leaves the module untouched."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import IO
+
+from xdsl.context import Context
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.utils.target import Target as Emitter
+
+from tilepipe.dialects import cce, tile, vdev
+from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.verification import verify
+from tilepipe.errors import Error
+from tilepipe.lowering.memory_plan import build_to_fit
+from tilepipe.targets.attributes import completed
+from tilepipe.targets.cce.addresses import assign_addresses, assign_workspace
+from tilepipe.targets.cce.backend import lay_out, synchronise
+from tilepipe.targets.cce.cores import split_cores
+from tilepipe.targets.cce.hivm import write_hivm
+from tilepipe.targets.cce.prepare import prepare
+from tilepipe.targets.cce.threads import interleave_threads
+from tilepipe.targets.passes import _TargetPass
+from tilepipe.targets.remarks import warn
+
+_DEFAULT_CHIP = "huawei/ascend-910b"
+
+
+def _functions(module: ModuleOp) -> list[func.FuncOp]:
+    """Each with a complete target."""
+    functions = [function for function in ops_of(module, func.FuncOp) if function.body.blocks]
+    for function in functions:
+        target = completed(
+            vdev.target_of(function) or vdev.TargetAttr.from_options(_DEFAULT_CHIP, {})
+        )
+        if target.kind.data != "cce" or len(function.body.blocks) > 1:
+            raise Error(
+                f"@{function.sym_name.data} must have one block, and be for a cce target such as "
+                f"{_DEFAULT_CHIP!r}",
+                place_of(function),
+            )
+        function.attributes[vdev.TARGET] = target
+    return functions
+
+
+def _place(function: Operation) -> None:
+    """Unless its author did."""
+    allocations = [op for op in function.walk() if op.name == "memref.alloc"]
+    unplaced = [op for op in allocations if vdev.OFFSET not in op.attributes]
+    if any(cce.scope_of(op.results[0]) != cce.GM for op in unplaced) and unplaced != allocations:
+        raise Error("give a vdev.offset to every buffer, or to none", place_of(unplaced[0]))
+    if unplaced == allocations:
+        assign_addresses(function)
+    elif unplaced:
+        assign_workspace(function)
+
+
+@dataclass(frozen=True)
+class ConvertTileToCcePass(_TargetPass):
+    """Lower a kernel to cce ops with their rings and addresses. It then lacks only its flags."""
+
+    name = "convert-tile-to-cce"
+
+    def rewrite(self, module: ModuleOp) -> ModuleOp:
+        if len(_functions(module)) != 1 or len(list(ops_of(module, tile.GridOp))) != 1:
+            raise Error(f"{self.name} takes one function with one tile.grid", place_of(module))
+
+        def build(draft: ModuleOp, default_depth: int) -> ModuleOp:
+            prepare(draft, default_depth)
+            return lay_out(draft)[0]
+
+        return build_to_fit(module, build)
+
+
+@dataclass(frozen=True)
+class VirtualThreadsPass(_TargetPass):
+    """Interleave the iterations of each loop that has `virtual_threads`."""
+
+    name = "cce-virtual-threads"
+
+    def rewrite(self, module: ModuleOp) -> ModuleOp:
+        interleave_threads(module)
+        return module
+
+
+@dataclass(frozen=True)
+class InsertFlagsPass(_TargetPass):
+    """Order the pipes and cores of each function. Buffers that have no address get one first."""
+
+    name = "cce-insert-flags"
+
+    def rewrite(self, module: ModuleOp) -> ModuleOp:
+        for function in _functions(module):
+            interleave_threads(function)
+            _place(function)
+            for loss in synchronise(function):
+                warn(loss)
+        return module
+
+
+@dataclass(frozen=True)
+class HivmEmitter(Emitter):
+    """Writes cce functions with the flags that they have."""
+
+    name = "hivm"
+
+    def emit(self, ctx: Context, module: ModuleOp, output: IO[str]) -> None:
+        verify(module)
+        module = module.clone()
+        for function in _functions(module):
+            if any(ops_of(function, tile.GridOp)):
+                raise Error(
+                    "-t hivm takes cce ops; add -p convert-tile-to-cce,cce-insert-flags",
+                    place_of(function),
+                )
+            split_cores(function)
+        output.write(write_hivm(module))

@@ -1,0 +1,85 @@
+"""Brings a kernel into the form that `convert-tile-to-cce` takes, and gives it its schedule."""
+
+from __future__ import annotations
+
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.transforms.dead_code_elimination import dce
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import constant_of, dissolve, enclose
+from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ops_of
+from tilepipe.errors import Error
+from tilepipe.lowering import expansions
+from tilepipe.lowering.analysis.body import is_loose
+from tilepipe.lowering.analysis.effects import is_pure, written_buffers
+from tilepipe.lowering.analysis.plan import LoopPlan
+from tilepipe.lowering.annotations import numbers_of
+from tilepipe.lowering.branches import SplitLoadsFromBranches, is_guarded_result
+from tilepipe.lowering.pipeliner import outline_loops
+from tilepipe.lowering.products import FuseAddIntoProduct
+from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
+from tilepipe.lowering.scheduler import ScheduleLoop
+from tilepipe.targets.cce.narrowing import SkipCasts
+from tilepipe.targets.summary import note
+
+
+def prepare(module: ModuleOp, default_depth: int) -> None:
+    if not written_buffers(module):
+        raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
+    apply_pattern(FuseAddIntoProduct(), module)
+    apply_pattern(SkipCasts(), module)
+    dce(module)
+    apply_pattern(SplitLoadsFromBranches(), module)
+    for branch in ops_of(module, scf.IfOp):
+        _hoist_offsets(branch)
+    for loop in pipelined_loops(module):
+        if _only_feeds_cube(loop):
+            _leave_to_l0(loop)
+    outline_loops(module)
+    apply_pattern(ScheduleLoop(default_depth), module)
+    for loop in pipelined_loops(module):
+        LoopPlan.of(loop)  # An illegal schedule is refused here, in the kernel's own terms.
+    for pattern in (
+        expansions.ExpandTanh(),
+        expansions.ExpandTileDivision(),
+        expansions.ExpandWideIntegerProduct(),
+    ):
+        apply_pattern(pattern, module)
+
+
+def _hoist_offsets(guard: scf.IfOp) -> None:
+    """A load's padding is written in the stage that uses it, which needs its offsets."""
+    if not (guard.results and is_guarded_result(guard, 0)):
+        return
+    for op in list(guard.true_region.ops)[:-1]:
+        may_fail = ("div" in op.name or "rem" in op.name) and not constant_of(op.operands[1])
+        is_free = not any(guard.is_ancestor(value.owner) for value in op.operands)
+        if is_free and is_loose(op) and is_pure(op) and not may_fail:
+            op.detach()
+            Rewriter.insert_op(op, InsertPoint.before(guard))
+
+
+def _only_feeds_cube(loop: Operation) -> bool:
+    work = [op for op in loop.regions[0].walk() if not is_loose(op)]
+    kinds = {type(op) for op in work} - {pipe.BlockOp, pipe.YieldOp, tile.TransposeOp}
+    return kinds == {tile.SliceOp, tile.DotOp}
+
+
+def _leave_to_l0(loop: scf.ForOp) -> None:
+    """Every product is pipelined from L1 through L0, across iterations and loops, so a pipeline
+    that asks for just that is a plain loop here."""
+    stages, orders = (numbers_of(loop, name) for name in (pipe.PART_STAGES, pipe.PART_ORDERS))
+    for name in (pipe.PIPELINE, pipe.NUM_STAGES, pipe.PART_STAGES, pipe.PART_ORDERS):
+        loop.attributes.pop(name, None)
+    for block in ops_of(loop, pipe.BlockOp):
+        dissolve(block)
+    for dot in ops_of(loop, tile.DotOp):
+        note(dot, "its inner pipeline is the one through the two halves of L0A and L0B")
+    if len(stages) == len(orders) == 3:
+        block = enclose([loop], InsertPoint.after(loop))
+        block.set_number("stage", stages[1])
+        block.set_number("order", orders[1])

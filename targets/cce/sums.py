@@ -1,0 +1,124 @@
+"""Which sums of products stay in the cube's accumulator, L0C.
+
+Only a product can write there. So a sum stays if it starts from zero, nothing but products adds
+to it, and no version of it is needed after the next one is made. The vector unit adds the others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from xdsl.dialects import arith, scf
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue, Use
+from xdsl.rewriter import Rewriter
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import ops_of
+from tilepipe.lowering.tiles import TileBuilder, splat_of
+from tilepipe.targets.cce.uses import origin, uses_of
+
+Sums = dict[SSAValue, SSAValue]
+"""For each version of a sum in L0C, the one version that stands for all of them."""
+
+
+def is_zero(value: SSAValue) -> bool:
+    return splat_of(origin(value)) == 0
+
+
+def continues(use: Use) -> bool:
+    """Whether this use makes the next version of a sum."""
+    user = use.operation
+    return isinstance(user, scf.ForOp | scf.YieldOp) or (
+        isinstance(user, tile.DotOp) and use.index == 2
+    )
+
+
+def keep_sums_in_cube(function: Operation) -> Sums:
+    """Takes the addend off every product whose sum cannot stay."""
+    while True:
+        sums = _versions(function)
+        unfit = {first for value, first in sums.items() if not _is_sum(value)}
+        unfit.update(_overwritten(function.regions[0].block, sums, {}))
+        dots = [dot for dot in ops_of(function, tile.DotOp) if sums[dot.result] in unfit]
+        if not dots:
+            return sums
+        for dot in dots:
+            _add_separately(dot)
+
+
+def _add_separately(dot: tile.DotOp) -> None:
+    builder = TileBuilder.before(dot)
+    product = builder.result(tile.DotOp(dot.lhs, dot.rhs, builder.like(0, dot.result)), "product")
+    add = arith.AddfOp if tile.is_float(product) else arith.AddiOp
+    Rewriter.replace_op(dot, [], [builder.result(add(dot.addend, product))])
+
+
+def _earlier(value: SSAValue) -> list[SSAValue]:
+    """The versions that `value` continues."""
+    if isinstance(value, BlockArgument):
+        loop = value.block.parent_op()
+        assert isinstance(loop, scf.ForOp)
+        return [loop.iter_args[value.index - 1], _yielded(value.block, value.index - 1)]
+    assert isinstance(value, OpResult)
+    if isinstance(value.op, scf.ForOp):
+        return [value.op.body.block.args[value.index + 1]]
+    if isinstance(value.op, scf.IfOp):
+        return [_yielded(region.block, value.index) for region in value.op.regions]
+    return [value.op.addend] if isinstance(value.op, tile.DotOp) else []
+
+
+def _yielded(block: Block, index: int) -> SSAValue:
+    assert block.last_op is not None
+    return block.last_op.operands[index]
+
+
+def _versions(function: Operation) -> Sums:
+    neighbours: dict[SSAValue, list[SSAValue]] = {}
+    for op in function.walk():
+        carried = op.body.block.args[1:] if isinstance(op, scf.ForOp) else ()
+        for value in filter(tile.is_tile, (*op.results, *carried)):
+            for other in (origin(other) for other in _earlier(value) if not is_zero(other)):
+                neighbours.setdefault(value, []).append(other)
+                neighbours.setdefault(other, []).append(value)
+    sums: Sums = {}
+    for dot in ops_of(function, tile.DotOp):
+        pending: list[SSAValue] = [dot.result]
+        while pending:
+            if (value := pending.pop()) not in sums:
+                sums[value] = dot.result
+                pending += neighbours.get(value, ())
+    return sums
+
+
+def _is_sum(value: SSAValue) -> bool:
+    if isinstance(value, BlockArgument):
+        return all(map(continues, uses_of(value)))
+    return isinstance(value.owner, tile.DotOp | scf.ForOp | scf.IfOp)
+
+
+def _overwritten(block: Block, sums: Sums, held: dict[SSAValue, SSAValue]) -> Iterator[SSAValue]:
+    """The sums of which an old version is used. `held` has the version that L0C holds of each."""
+    for op in block.ops:
+        if isinstance(op, pipe.BlockOp | tile.GridOp):
+            yield from _overwritten(op.body.block, sums, held)
+            continue
+        for index, value in enumerate(map(origin, op.operands)):
+            if isinstance(op, tile.StoreOp) and isinstance(value.owner, tile.CastOp):
+                value = origin(value.owner.source)
+            if value in sums and held.get(sums[value]) is not value:
+                # A version that is continued leaves the cube at once, for its other uses.
+                has_left = any(map(continues, uses_of(value)))
+                if continues(Use(op, index)) or not (has_left or isinstance(op, pipe.YieldOp)):
+                    yield sums[value]
+        if op.regions:
+            changed = {sums[v] for inner in op.walk() for v in inner.results if v in sums}
+            for body in (body for region in op.regions for body in region.blocks):
+                repeats = isinstance(op, scf.ForOp)
+                inside = {k: v for k, v in held.items() if not (repeats and k in changed)}
+                inside |= {sums[value]: value for value in body.args if value in sums}
+                yield from _overwritten(body, sums, inside)
+            for first in changed:
+                held.pop(first, None)
+        made = [sums[value] for value in op.results if value in sums]
+        yield from (first for first in made if made.count(first) > 1)
+        held |= {sums[value]: value for value in op.results if value in sums}

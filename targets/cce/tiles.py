@@ -1,0 +1,300 @@
+"""Converts the ops on tiles, and keeps track of where each tile is."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from xdsl.dialects import arith, memref, ub
+from xdsl.dialects.builtin import UnitAttr, f32, i1
+from xdsl.ir import Attribute, Operation, SSAValue
+
+from tilepipe.dialects import cce, tile
+from tilepipe.dialects.builder import constant_of
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import Error
+from tilepipe.targets.cce.buffers import Buffer, Buffers, Tile
+from tilepipe.targets.cce.routes import Need, Routes
+from tilepipe.targets.cce.sums import Sums, is_zero
+from tilepipe.targets.cce.transfers import ELEMENT, Factor, Transfers, Window
+from tilepipe.targets.cce.uses import Positions, origin, uses_of
+from tilepipe.targets.cce.vector import VectorUnit
+
+INSTRUCTIONS = {
+    **{f"arith.{name}{kind}": name for name in ("add", "sub", "mul") for kind in "fi"},
+    "arith.divf": "div",
+    "arith.andi": "and",
+    "arith.ori": "or",
+    "arith.maximumf": "max",
+    "arith.minimumf": "min",
+    "arith.maxsi": "max",
+    "arith.minsi": "min",
+    "arith.shli": "shl",
+    "arith.shrsi": "shr",
+    "math.exp": "exp",
+    "math.log": "ln",
+    "math.sqrt": "sqrt",
+    "math.absf": "abs",
+    "math.floor": "floor",
+}
+_ON_BOOLEANS = {"and": "min", "or": "max"}
+
+
+def stored_element(value: SSAValue) -> Attribute:
+    return f32 if tile.element_of(value) == i1 else tile.element_of(value)
+
+
+class TileConverter:
+    def __init__(self, function: Operation, sums: Sums, buffers: Buffers) -> None:
+        self.buffers, self.builder, self.sums = buffers, buffers.builder, sums
+        self.positions, self.routes = Positions(function), Routes(function, sums)
+        self.vector = VectorUnit(buffers)
+        self.transfers = Transfers(buffers, self.vector)
+        self.scalars: dict[SSAValue, SSAValue] = {}
+        self.wishes: dict[SSAValue, Buffer] = {}
+        """Where a tile should be made, so that a loop or an `if` need not copy it there."""
+        self._tiles: dict[SSAValue, Tile] = {}
+        self._factors: dict[SSAValue, Factor] = {}
+        self._totals: dict[SSAValue, Buffer] = {}
+        self._deferred: dict[Operation, list[Callable[[], None]]] = defaultdict(list)
+
+    def tile(self, value: SSAValue) -> Tile:
+        return self._tiles[origin(value)]
+
+    def bind(self, value: SSAValue, result: Tile) -> None:
+        self._tiles[value] = result
+        if result.buffer is not None:
+            result.buffer.last_use = max(result.buffer.last_use, self.positions.last_use(value))
+
+    def define(self, value: SSAValue, result: Tile) -> None:
+        """Bind what the vector unit made, and send it on its way if the cube needs it."""
+        self.bind(value, result)
+        is_new = Need.FACTOR in self.routes.needs(value) and value not in self._factors
+        if is_new and result.buffer is not None:
+            self._receive_factor(value, self.transfers.hand_over(result))
+
+    def total(self, value: SSAValue) -> Buffer:
+        if (first := self.sums[origin(value)]) not in self._totals:
+            shape, element = tile.shape_of(first), tile.element_of(first)
+            self._totals[first] = self.buffers.new(shape, element, cce.L0C)
+        return self._totals[first]
+
+    def define_sum(self, value: SSAValue, source: SSAValue | None = None) -> None:
+        """Send a sum in L0C, or a cast of the sum `source`, to the units that need it."""
+        needs = self.routes.needs(value)
+        if source is not None:
+            needs &= Need.FACTOR
+        if not needs:
+            return
+        window = self.transfers.workspace(tile.shape_of(value), tile.element_of(value))
+        self.transfers.store_sum(self.total(source or value), window)
+        if Need.VECTOR in needs:
+            self._when_needed(value, lambda: self.bind(value, self.transfers.load(window)()))
+        if Need.FACTOR in needs:
+            self._receive_factor(value, window)
+
+    def _receive_factor(self, value: SSAValue, window: Window) -> None:
+        def receive() -> None:
+            self._factors[value] = self.transfers.load_factor(window)
+
+        self._when_needed(value, receive)
+
+    def _factor(self, value: SSAValue) -> Factor:
+        value = origin(value)
+        return self._factors.get(value) or self.transfers.load_factor(
+            self.transfers.hand_over(self._tiles[value])
+        )
+
+    def _when_needed(self, value: SSAValue, action: Callable[[], None]) -> None:
+        """The second half of a transfer waits for the first, so it goes as late as it can."""
+        if (user := self.positions.first_user(value)) is None:
+            action()
+            return
+        name, location = self.buffers.name, self.builder.location
+
+        def later() -> None:
+            self.buffers.name, self.builder.location = name, location
+            action()
+
+        self._deferred[user].append(later)
+
+    def begin(self, op: Operation) -> None:
+        self.buffers.position = self.positions.start[op]
+        while self._deferred.get(op):
+            self._deferred[op].pop(0)()
+        self.builder.location = op.location
+        self.buffers.name = _name_for(op)
+
+    def _window(self, op: tile.WindowOp) -> Window:
+        offsets = [self.scalars[offset] for offset in op.offsets]
+        natural, flipped = self.routes.natural_axes(tuple(op.offsets)), self.routes.is_flipped(op)
+        return Window(self.scalars[op.array], offsets, op.window, natural, flipped)
+
+    def convert(self, op: Operation) -> None:
+        match op:
+            case tile.LoadOp():
+                self._load(op)
+            case tile.UpdateOp():
+                self._store(op)
+            case memref.StoreOp():
+                offsets = [self.scalars[index] for index in op.indices]
+                window = Window(self.scalars[op.memref], offsets, (1,), ())
+                store = self.transfers.store(self._splat(op.value, (1,)), window)
+                store.attributes[ELEMENT] = UnitAttr()
+            case tile.DotOp():
+                lhs, rhs, total = self._factor(op.lhs), self._factor(op.rhs), self.total(op.result)
+                self.transfers.multiply(lhs, rhs, total, first=is_zero(op.addend))
+                self.define_sum(op.result)
+            case tile.ReduceOp() if not tile.is_tile(op.result):
+                reduced = self.vector.reduce(op.kind.data, self.tile(op.source), 0)
+                self.scalars[op.result] = self.vector.element(reduced)
+            case _:
+                self._compute(op)
+
+    def _load(self, op: tile.LoadOp) -> None:
+        self.buffers.name = op.tile.name_hint or f"{tile.name_of(op.array) or 'array'}_tile"
+        needs, window = self.routes.needs(op.tile), self._window(op)
+        if self.routes.loads_into_cube(op) and Need.FACTOR in needs:
+            self._factors[op.tile] = self.transfers.load_factor(window)
+            if Need.VECTOR not in needs:
+                return
+        finish = self.transfers.load(window, op.fill)
+        user = self.positions.first_user(op.tile)
+        if user is not None and all(_is_visible(offset, user) for offset in op.offsets):
+            self._when_needed(op.tile, lambda: self.define(op.tile, finish()))
+        else:
+            self.define(op.tile, finish())
+
+    def _store(self, op: tile.UpdateOp) -> None:
+        self.buffers.name, atomic = (
+            f"{tile.name_of(op.array) or 'array'}_tile",
+            op.name != "tile.store",
+        )
+        if atomic and tile.dtype_of(op.array) in ("uint8", "bool"):
+            raise Error(
+                f"this chip has no atomic add of {tile.dtype_of(op.array)}; use an array of "
+                "floats, int32 or int8",
+                place_of(op),
+            )
+        if self.routes.stores_from_cube(op) and (total := self.routes.sum_in(op.tile)):
+            self.transfers.store_sum(self.total(total), self._window(op))
+        else:
+            self.transfers.store(self.tile(op.tile), self._window(op), atomic=atomic)
+
+    def _splat(self, scalar: SSAValue, shape: tuple[int, ...]) -> Tile:
+        value, known = self.scalars[scalar], constant_of(self.scalars[scalar])
+        if value.type == i1 and known is not None:
+            value = self.buffers.number(known != 0, f32)
+        elif value.type == i1:
+            value = self.builder.result(tile.CastOp(value, f32))
+        return Tile.of(value, shape)
+
+    def _compute(self, op: Operation) -> None:
+        (value,) = op.results
+        if self.routes.is_factor_view(op):
+            if Need.FACTOR in self.routes.needs(value):
+                self._factors[value] = self._factor_view(op)
+            if Need.VECTOR not in self.routes.needs(value):
+                return
+        elif isinstance(op, tile.CastOp) and (total := self.routes.sum_in(value)) is not None:
+            self.define_sum(value, total)
+            if Need.VECTOR in self.routes.needs(value):
+                self.bind(value, self._on_vector(op))
+            return
+        self.define(value, self._on_vector(op))
+
+    def _factor_view(self, op: Operation) -> Factor:
+        source = self._factor(op.operands[0])
+        if isinstance(op, tile.TransposeOp):
+            return replace(source, transposed=not source.transposed)
+        order = slice(None, None, -1 if source.transposed else 1)
+        offsets = [self.scalars[offset] for offset in op.operands[1:]][order]
+        starts = tuple(map(self.builder.add, source.offsets, offsets))
+        return replace(source, offsets=starts, part=tile.shape_of(op.results[0])[order])
+
+    def _on_vector(self, op: Operation) -> Tile:
+        vector, (value,) = self.vector, op.results
+        shape, wish = tile.shape_of(value), self.wishes.get(value)
+        if isinstance(op, ub.PoisonOp):
+            return Tile.of(self.buffers.number(0, stored_element(value)), shape)
+        if isinstance(op, tile.IotaOp):
+            return vector.iota(shape[0])
+        first = op.operands[0]
+        source = self.tile(first) if tile.is_tile(first) else self._splat(first, shape)
+        others = [self.tile(operand) for operand in op.operands[1:] if tile.is_tile(operand)]
+        match op:
+            case tile.BroadcastOp():
+                own = (*[1] * (len(shape) - len(source.own)), *source.own)
+                return replace(source, shape=shape, own=own)
+            case tile.ExpandOp():
+                own = (*source.own[: op.along], 1, *source.own[op.along :])
+                return replace(source, shape=shape, own=own)
+            case tile.ReduceOp():
+                kept = vector.reduce(op.kind.data, source, op.along)
+                return replace(
+                    kept, shape=shape, own=kept.own[: op.along] + kept.own[op.along + 1 :]
+                )
+            case tile.SliceOp():
+                per_block = cce.BLOCK // (4 if source.element == f32 else tile.element_bytes(value))
+                aligned = [self.routes.is_aligned(offset, per_block) for offset in op.offsets]
+                offsets = [self.scalars[offset] for offset in op.offsets]
+                return self.transfers.slice(source, offsets, shape, aligned)
+            case tile.ScanOp():
+                return vector.scan(source, op.along)
+            case tile.TransposeOp():
+                return vector.transpose(source)
+            case tile.CastOp():
+                return vector.cast(source, tile.element_of(value))
+            case tile.SelectOp() | arith.SelectOp():
+                return vector.select(source, others[0], others[1], wish)
+            case tile.CmpOp():
+                mask = vector.compare(op.predicate.data, source, others[0])
+                only_selects = all(
+                    isinstance(use.operation, tile.SelectOp) and use.index == 0
+                    for use in uses_of(value)
+                )
+                return mask if only_selects and mask.own == shape else vector.booleans(mask)
+        return self._arithmetic(op, source, others, wish)
+
+    def _arithmetic(self, op: Operation, x: Tile, others: list[Tile], wish: Buffer | None) -> Tile:
+        apply, number = self.vector.apply, partial(self.vector.splat, like=x)
+        kind, is_boolean = INSTRUCTIONS.get(op.name), tile.element_of(op.results[0]) == i1
+        if op.name == "arith.divsi" or (kind in ("shl", "shr") and others[0].buffer is not None):
+            return self.vector.by_element(type(op), x, *others)
+        if kind is not None:
+            return apply(
+                _ON_BOOLEANS.get(kind, kind) if is_boolean else kind, x, *others, wish=wish
+            )
+        match op.name:
+            case "arith.negf":
+                return apply("mul", x, number(-1), wish=wish)
+            case "math.exp2":
+                return apply("exp", apply("mul", x, number(math.log(2))), wish=wish)
+            case "math.rsqrt":  # The chip's own gives only an estimate.
+                return apply("div", number(1), apply("sqrt", x), wish=wish)
+            case "math.absi":
+                return apply("max", x, apply("mul", x, number(-1), keep=[x]), wish=wish)
+            case "arith.xori" if is_boolean:
+                return apply("abs", apply("sub", x, *others), wish=wish)
+            case "arith.xori":
+                either = apply("or", x, *others, keep=[x, *others])
+                return apply("sub", either, apply("and", x, *others), wish=wish)
+        raise Error(f"the vector unit has no instruction for {op.name}", place_of(op))
+
+
+def _name_for(op: Operation) -> str:
+    if op.results and op.results[0].name_hint:
+        return op.results[0].name_hint
+    place = place_of(op)
+    return op.name.rpartition(".")[2] + (f"_line{place.line}" if place else "")
+
+
+def _is_visible(value: SSAValue, user: Operation) -> bool:
+    """In the converted kernel, where components hand on what others use."""
+    block = value.owner.parent if isinstance(value.owner, Operation) else value.owner
+    assert block is not None
+    holder = block.parent_op()
+    return (holder is not None and holder.name == "pipe.block") or block.is_ancestor(user)

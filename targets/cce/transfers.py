@@ -1,0 +1,152 @@
+"""Builds the copies between arrays and buffers, and the hand-offs between the two cores.
+
+The cores share only GM, so a hand-off has two halves: one core writes a workspace buffer there,
+and the other reads it. They may be in different stages, and the buffer then becomes a ring.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from xdsl.dialects.builtin import IntegerAttr, UnitAttr, f16, f32, i1, i8, i32
+from xdsl.ir import Attribute, BlockArgument, SSAValue
+from xdsl.rewriter import InsertPoint
+
+from tilepipe.dialects import cce, tile
+from tilepipe.dialects.builder import Index
+from tilepipe.targets.cce.buffers import Buffer, Buffers, Shape, Tile, bytes_of
+from tilepipe.targets.cce.vector import VectorUnit
+
+FIRST = "cce.first"
+"""On a `tile.accumulate`: it replaces what the sum held."""
+
+ELEMENT = "cce.element"
+"""On a `cce.store`: it writes one element, which must be inside the array."""
+
+
+@dataclass(frozen=True)
+class Window:
+    array: SSAValue
+    offsets: Sequence[SSAValue]
+    shape: Shape
+    natural: Sequence[int]
+    flipped: bool = False
+
+    @property
+    def stored(self) -> Shape:
+        return self.shape[::-1] if self.flipped else self.shape
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Part of a buffer in L1, which the cube may read transposed."""
+
+    buffer: Buffer
+    offsets: tuple[Index, ...]
+    part: Shape
+    transposed: bool = False
+
+
+class Transfers:
+    def __init__(self, buffers: Buffers, vector: VectorUnit) -> None:
+        self._buffers, self._builder, self._vector = buffers, buffers.builder, vector
+        self._zeros: dict[tuple[int, Attribute], Buffer] = {}
+
+    def _emit(
+        self, kind: type[cce.TransferOp], window: Window, view: SSAValue, **others: Attribute | None
+    ) -> cce.TransferOp:
+        array, offsets, flipped = window.array, window.offsets, window.flipped
+        op = kind(array, offsets, view, transposed=flipped, natural=window.natural, **others)
+        return self._builder.insert(op)
+
+    def workspace(self, shape: Shape, element: Attribute) -> Window:
+        name = f"{self._buffers.name or 'tile'}_handed"
+        buffer = self._buffers.double(self._buffers.new(shape, element, cce.GM, name=name))
+        return Window(buffer.value, [self._builder.value(0)] * len(shape), shape, range(len(shape)))
+
+    def load(self, window: Window, fill: tile.Fill | None = None) -> Callable[[], Tile]:
+        """Starts a load. What this returns finishes it on the vector unit, and gives the tile."""
+        buffers, element = self._buffers, tile.element_of(window.array)
+        if element == i1 and fill is not None:
+            fill = IntegerAttr(int(fill.value.data != 0), i8)
+        buffer = buffers.double(buffers.new(window.stored, i8 if element == i1 else element))
+        buffer.is_loaded = True
+        loaded = Tile.of(buffer, window.stored)
+        self._emit(cce.LoadOp, window, buffers.view(loaded, window.stored), fill=fill)
+
+        def finish() -> Tile:
+            if isinstance(window.array, BlockArgument):
+                self._emit(cce.PadOp, window, buffers.view(loaded, window.stored), fill=fill)
+            result = self._vector.transpose(loaded) if window.flipped else loaded
+            return self._vector.cast(result, f32) if element == i1 else result
+
+        return finish
+
+    def store(self, source: Tile, window: Window, *, atomic: bool = False) -> cce.TransferOp:
+        if tile.element_of(window.array) == i1:
+            source = self._vector.cast(self._vector.cast(source, f16), i8)
+        source = self._vector.spread(self._vector.transpose(source) if window.flipped else source)
+        assert source.buffer is not None
+        self._buffers.double(source.buffer)
+        view = self._buffers.view(source, window.stored)
+        return self._emit(cce.StoreOp, window, view, atomic=UnitAttr() if atomic else None)
+
+    def hand_over(self, source: Tile) -> Window:
+        window = self.workspace(source.shape, source.element)
+        self.store(source, window)
+        return window
+
+    def slice(
+        self, source: Tile, offsets: Sequence[SSAValue], shape: Shape, aligned: list[bool]
+    ) -> Tile:
+        """A view if the vector unit can address it. Otherwise a copy engine cuts it out of GM."""
+        own = tuple(min(size, whole) for size, whole in zip(shape, source.own))
+        axes = [axis for axis, size in enumerate(source.own) if size != 1]
+        if source.buffer is None or not axes:
+            return replace(source, shape=shape, own=own)
+        if not aligned[axes[-1]] or (own[axes[-1]] == 1 and max(own) > 1):
+            window = self.hand_over(source)
+            return self.load(replace(window, offsets=offsets, shape=shape))()
+        part = list(source.part or source.buffer.shape)
+        starts = list(source.offsets or [0] * len(part))
+        for inner, axis in zip([inner for inner, size in enumerate(part) if size != 1], axes):
+            starts[inner], part[inner] = self._builder.add(starts[inner], offsets[axis]), own[axis]
+        return Tile(shape, own, source.buffer, tuple(starts), tuple(part))
+
+    def load_factor(self, window: Window) -> Factor:
+        buffers = self._buffers
+        buffer = buffers.double(buffers.new(window.stored, tile.element_of(window.array), cce.L1))
+        self._emit(cce.Nd2NzOp, window, buffers.part(buffer))
+        return Factor(buffer, (0, 0), window.stored, window.flipped)
+
+    def store_sum(self, total: Buffer, window: Window) -> Window:
+        self._emit(cce.FixpipeOp, window, self._buffers.part(self._buffers.double(total)))
+        return window
+
+    def multiply(self, lhs: Factor, rhs: Factor, total: Buffer, *, first: bool) -> None:
+        """`tensorize` later cuts this into the steps through L0A and L0B."""
+        views = []
+        for factor in (lhs, rhs):
+            view = self._buffers.part(factor.buffer, factor.offsets, factor.part)
+            views.append(
+                self._builder.result(tile.TransposeOp(view)) if factor.transposed else view
+            )
+        product = self._builder.insert(tile.AccumulateOp(*views, total=self._buffers.part(total)))
+        if first:
+            product.attributes[FIRST] = UnitAttr()
+
+    def clear(self, total: Buffer) -> None:
+        """Only a product writes L0C, so this multiplies zeros. It takes the cube a few cycles."""
+        element = i8 if tile.element_of(total.value) == i32 else f16
+        (rows, columns), depth = total.shape, cce.BLOCK // bytes_of(element)
+        if (key := (max(rows, columns), element)) not in self._zeros:
+            outermost = self._buffers.frames[0]
+            zeros = self._buffers.new(
+                (key[0], depth), element, cce.L1, name="zeros", frame=outermost
+            )
+            with self._builder.at(InsertPoint.at_end(outermost.body)):
+                self._builder.insert(cce.ClearOp(zeros.value))
+            self._zeros[key] = zeros
+        lhs, rhs = (Factor(self._zeros[key], (0, 0), (size, depth)) for size in (rows, columns))
+        self.multiply(lhs, replace(rhs, transposed=True), total, first=True)

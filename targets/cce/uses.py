@@ -1,0 +1,138 @@
+"""Where, and how late, the tiles of a scheduled kernel are used."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import count
+
+from xdsl.dialects import scf
+from xdsl.ir import Block, Operation, OpResult, SSAValue, Use
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.lowering.branches import is_guarded_result
+
+Time = tuple[int, float]
+"""When a component runs in its loop: its stage, then its order."""
+
+_MAY_ALIAS = (tile.ExpandOp, tile.BroadcastOp, tile.SliceOp, tile.TransposeOp, tile.CastOp)
+
+
+def origin(value: SSAValue) -> SSAValue:
+    """What `value` is, past the blocks that hand it on, and the guards around a load."""
+    if not isinstance(value, OpResult) or not value.op.regions:
+        return value
+    terminator = value.op.regions[0].block.last_op
+    assert terminator is not None
+    if isinstance(value.op, pipe.BlockOp):
+        return origin(terminator.operands[value.index])
+    if is_guarded_result(value.op, value.index):
+        inner = origin(terminator.operands[value.index])
+        if isinstance(inner.owner, tile.LoadOp):
+            return inner
+    return value
+
+
+def uses_of(value: SSAValue) -> Iterator[Use]:
+    """The uses of every value whose `origin` this is."""
+    for use in value.uses:
+        parent = use.operation.parent_op()
+        passes_on = isinstance(use.operation, pipe.YieldOp | scf.YieldOp) and parent is not None
+        if passes_on and origin(result := parent.results[use.index]) is origin(value):  # type: ignore[union-attr]
+            yield from uses_of(result)
+        else:
+            yield use
+
+
+def readers_of(value: SSAValue) -> Iterator[Operation]:
+    """The ops that may read the buffer of `value`, through it or through a view of it."""
+    for use in uses_of(value):
+        yield use.operation
+        if isinstance(use.operation, _MAY_ALIAS):
+            yield from readers_of(use.operation.result)
+
+
+def time_in(loop: Operation, op: Operation | Block) -> Time | None:
+    """The time of the component of `loop` that holds `op`, if one does."""
+    body = loop.regions[0].block
+    block = body.find_ancestor_op_in_block(op) if isinstance(op, Operation) else None
+    if not isinstance(block, pipe.BlockOp):
+        return None
+    return block.number("stage") or 0, block.number("order") or 0
+
+
+def in_one_stage(first: Operation | Block, second: Operation) -> bool:
+    loop = second.parent_op()
+    while loop is not None:
+        if isinstance(loop, scf.ForOp) and (early := time_in(loop, first)):
+            late = time_in(loop, second)
+            return late is None or late[0] == early[0]
+        loop = loop.parent_op()
+    return True
+
+
+class Positions:
+    """Numbers ops in source order. One with regions lasts from its start to its end."""
+
+    def __init__(self, root: Operation) -> None:
+        self.start: dict[Operation, int] = {}
+        self.end: dict[Operation, int] = {}
+        self._number(root, count())
+
+    def _number(self, op: Operation, numbers: Iterator[int]) -> None:
+        self.start[op] = next(numbers)
+        for inner in (inner for region in op.regions for b in region.blocks for inner in b.ops):
+            self._number(inner, numbers)
+        self.end[op] = next(numbers) if op.regions else self.start[op]
+
+    def last_use(self, value: SSAValue) -> int:
+        """A value from outside a loop is needed until that loop ends."""
+        last = -1
+        for use in uses_of(value):
+            user = use.operation
+            last = max(last, self.start[user])
+            while (parent := user.parent_op()) and not parent.is_ancestor(value.owner):
+                last = max(last, self.end[parent]) if isinstance(parent, scf.ForOp) else last
+                user = parent
+        return last
+
+    def first_user(self, value: SSAValue) -> Operation | None:
+        """The latest op that runs before every use of `value` and at most once for each of its
+        definitions, in source order and in the schedule; None if there is no such op."""
+        paths = [_path(use.operation, value) for use in uses_of(value)]
+        if not paths:
+            return None
+        first = min(paths, key=lambda path: self.start[path[-1]])
+        for depth, op in enumerate(first):
+            others = [path[depth] for path in paths]
+            if isinstance(op, pipe.BlockOp):
+                loop = op.parent_op()
+                assert loop is not None
+                times = [time_in(loop, other) for other in others]
+                if None in times or min(filter(None, times)) != time_in(loop, op):
+                    return None
+                if set(others) != {op}:
+                    return first[depth + 1]
+            elif not isinstance(op, scf.IfOp) or any(
+                other is not op
+                or len(path) == depth + 1
+                or path[depth + 1].parent is not first[depth + 1].parent
+                for other, path in zip(others, paths)
+            ):
+                in_no_component = isinstance(op, scf.YieldOp) or any(
+                    other.parent is not op.parent for other in others
+                )
+                return None if in_no_component else op
+        return None
+
+
+def _path(user: Operation, value: SSAValue) -> list[Operation]:
+    """From the outermost op around `user` that does not hold the definition, down to `user`.
+    A component counts even if it holds the definition."""
+    path = [user]
+    while (parent := path[0].parent_op()) is not None:
+        holds = parent.is_ancestor(value.owner)
+        if not holds or isinstance(parent, pipe.BlockOp):
+            path.insert(0, parent)
+        if holds:
+            break
+    return path

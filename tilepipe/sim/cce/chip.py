@@ -1,0 +1,115 @@
+"""Runs a kernel on every core, or every pair of a cube and a vector core, one after another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tilepipe.errors import Error, RaceError
+from tilepipe.sim.cce.memory import BLOCK, Memory, whole_array
+from tilepipe.sim.cce.pipes import Core, History, new_flags
+from tilepipe.sim.cce.program import SPACES, Program, Thread
+from tilepipe.sim.cce.reading import functions_in
+
+CAPACITIES = {"UB": 192 << 10, "L1": 512 << 10, "L0A": 64 << 10, "L0B": 64 << 10, "L0C": 128 << 10}
+
+
+@dataclass(frozen=True)
+class Run:
+    """Modelled figures for the core, or the pair of cores, that finishes last."""
+
+    cycles: int
+    utilisation: Mapping[str, float]
+    """The share of those cycles in which each pipe worked. In a pair, keys are like "cube M"."""
+    early_sets: int = 0
+    """Sets that might have come before the wait for the last one, if those were tolerated."""
+
+    def __str__(self) -> str:
+        shares = ", ".join(f"{pipe} {share:.0%}" for pipe, share in self.utilisation.items())
+        return f"{self.cycles:,} cycles (modelled); busy: {shares or 'none'}"
+
+
+@lru_cache(maxsize=8)
+def _programs(source: str) -> list[Program]:
+    programs = list(map(Program, functions_in(source)))
+    if not programs or len({program.kind for program in programs}) < len(programs):
+        raise Error(
+            "the source must hold one function, or one for each of a cube and a vector core"
+        )
+    return programs
+
+
+def simulate(
+    source: str,
+    arguments: Mapping[str, Any],
+    *,
+    written: Collection[str] | None = None,
+    cores: int = 1,
+    capacities: Mapping[str, int] = CAPACITIES,
+    tolerate_early_sets: bool = False,
+) -> Run:
+    """Run HIVM text, writing into the NumPy arrays among `arguments`.
+
+    Raises RaceError on a race, a deadlock, a double set, a flag that is left set, or an access out
+    of bounds. `tolerate_early_sets` queues a double set instead, as Huawei's passes seem to expect.
+    """
+    programs, history = _programs(source), History(tolerate_early_sets)
+    values = [_value(name, v, written is None or name in written) for name, v in arguments.items()]
+    per_core = int(programs[0].function.find(r"workspace_bytes_per_core = (\d+)") or 0)
+    workspace = Memory("the workspace", per_core * cores, BLOCK)
+    extras = [workspace.view(np.dtype(np.uint8), 0, [workspace.size], [1])] if per_core else []
+    bound = [_bind(program, values, extras) for program in programs]
+    memories = {scope: Memory(scope, capacities[scope], BLOCK) for scope in SPACES.values()}
+    runs = []
+    with np.errstate(all="ignore"):
+        for number in range(cores):
+            flags = new_flags()
+            threads = [
+                Thread(Core(program.kind, number, history, flags), cores, memories, dict(known))
+                for program, known in zip(programs, bound)
+            ]
+            _run_together(programs, threads)
+            runs.append(_figures([thread.core for thread in threads]))
+            history.since = len(history.stamps) - 1
+            for memory in memories.values():
+                memory.forget()
+    cycles, utilisation = max(runs, key=lambda run: run[0])
+    return Run(round(cycles), utilisation, history.early_sets)
+
+
+def _value(name: str, value: Any, is_written: bool) -> Any:
+    if isinstance(value, np.ndarray):
+        return whole_array(name, value, is_written)
+    return np.float32(value) if isinstance(value, float) else value
+
+
+def _bind(program: Program, values: Sequence[Any], extras: Sequence[Any]) -> dict[str, Any]:
+    names = re.findall(r"(%[\w.$-]+):", program.function.rest)
+    given = [*values, *extras, *[0] * ("ffts_base_address" in program.function.rest)]
+    if len(names) != len(given):
+        raise program.function.error(f"it takes {len(names)} arguments, and is given {len(given)}")
+    return dict(zip(names, given))
+
+
+def _run_together(programs: Sequence[Program], threads: Sequence[Thread]) -> None:
+    pairs = list(zip(programs, threads))
+    while any([program.run(thread) | thread.core.advance() for program, thread in pairs]):
+        pass
+    if not all(program.has_ended(thread) for program, thread in pairs):
+        stuck = [line for thread in threads for line in thread.core.stuck()]
+        raise RaceError("\n  ".join(["a deadlock: no flag that is awaited will be set", *stuck]))
+    for name, flag in threads[0].core.flags.items():
+        for _, _, statement in flag.signals:
+            message = f"{name} is left set when the kernel ends, which would break the next one"
+            raise statement.error(message, RaceError)
+
+
+def _figures(cores: Sequence[Core]) -> tuple[float, dict[str, float]]:
+    cycles = max(core.scalar.time for core in cores)
+    pipes = (pipe for core in cores for pipe in core.pipes.values() if pipe.busy)
+    return cycles, {f"{p.core.kind} " * (len(cores) > 1) + p.name: p.busy / cycles for p in pipes}

@@ -1,0 +1,227 @@
+"""The pipes of a core, their queues and flags, and what is known to happen before what.
+
+Each pipe has a vector clock. Ops on one pipe may overlap, so its own entry only advances at a
+barrier, or when a flag comes back to it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilepipe.errors import RaceError
+from tilepipe.sim.cce import costs
+from tilepipe.sim.cce.memory import View
+from tilepipe.sim.cce.reading import Statement
+
+PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX", "issue")
+"""The last is no pipe. Its stamps are the waits that held up the scalar unit."""
+CORES = ("cube", "vector")
+
+_COUNTER_LIMIT = 15
+
+
+class FlagName(NamedTuple):
+    source: str
+    """A pipe, or for a flag between cores, a core."""
+    target: str
+    id: int
+
+    def __str__(self) -> str:
+        return f"flag {self.id} from {self.source} to {self.target}"
+
+
+class Work(NamedTuple):
+    accesses: Sequence[tuple[View, str]]
+    run: Callable[[], object]
+    cycles: float
+    in_order: bool = False
+    """It needs no barrier after its pipe's earlier work."""
+
+
+class Set(NamedTuple):
+    flag: FlagName
+
+
+class Wait(NamedTuple):
+    flag: FlagName
+
+
+Instruction = Work | Set | Wait | None
+"""None is a barrier."""
+
+
+@dataclass
+class History:
+    """Shared by all cores."""
+
+    tolerates_early_sets: bool
+    stamps: list[tuple[Pipe, Statement] | None] = field(default_factory=lambda: [None])
+    since: int = 0
+    """The last stamp of the cores that have finished."""
+    early_sets: int = 0
+
+    def stamp(self, pipe: Pipe, statement: Statement) -> int:
+        self.stamps.append((pipe, statement))
+        return len(self.stamps) - 1
+
+
+@dataclass
+class Flag:
+    signals: deque[tuple[float, list[int], Statement]] = field(default_factory=deque)
+    awaited: tuple[int, int] = (0, 0)
+    """The last wait: its entry in a clock, and its stamp."""
+
+
+class Pipe:
+    def __init__(self, name: str, core: Core) -> None:
+        self.name, self.core = name, core
+        self.number = CORES.index(core.kind) * len(PIPES) + PIPES.index(name)
+        self.queue: deque[tuple[Instruction, Statement, float, list[int]]] = deque()
+        self.depth = costs.queue_depth(core.kind, name)
+        self.finished = deque([0.0] * self.depth, self.depth)
+        self.clock = [0] * len(PIPES) * len(CORES)
+        self.time = self.busy = 0.0
+        self.last = 0
+        self._issued_under: list[int] | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} of {self.core.kind} core {self.core.number}"
+
+    def advance(self) -> bool:
+        """Run until a wait blocks. Gives whether anything ran."""
+        count = len(self.queue)
+        while self.queue and self.execute(*self.queue[0]):
+            self.queue.popleft()
+        return len(self.queue) < count
+
+    def execute(
+        self, instruction: Instruction, statement: Statement, issued: float, under: list[int]
+    ) -> bool:
+        if under is not self._issued_under:
+            self.clock, self._issued_under = list(map(max, self.clock, under)), under
+        self.time = max(self.time, issued)
+        try:
+            if isinstance(instruction, Work):
+                self._work(instruction, statement)
+            elif isinstance(instruction, Set):
+                self._set(instruction.flag, statement)
+            elif instruction is None:
+                self.clock = self.published()
+            elif not self._wait(instruction.flag, statement):
+                return False
+        except RaceError as error:
+            raise statement.error(f"on {self}, {error.message}", RaceError) from None
+        self.finished.append(self.time)
+        return True
+
+    def published(self) -> list[int]:
+        clock = self.clock.copy()
+        clock[self.number] = self.last
+        return clock
+
+    def _work(self, work: Work, statement: Statement) -> None:
+        history = self.core.history
+        clock = self.published() if work.in_order else self.clock
+        stamp = history.stamp(self, statement)
+        for view, kind in work.accesses:
+            if (rival := view.rival(kind, clock, history.since)) is not None:
+                pipe, other = history.stamps[rival[1]] or (self, statement)
+                remedy = "barrier" if pipe is self else "flag"
+                reason = (
+                    "it belongs to another block"
+                    if rival[1] <= history.since
+                    else f"no {remedy} orders the two"
+                )
+                raise RaceError(
+                    f"a race: it {kind} {view.describe()}, which {other.name} at line {other.line} "
+                    f"{rival[0]} on {pipe}, and {reason}"
+                )
+        for view, kind in work.accesses:
+            view.record((self.number, kind), stamp)
+        work.run()
+        self.last = stamp
+        self.time += work.cycles
+        self.busy += work.cycles
+
+    def _set(self, name: FlagName, statement: Statement) -> None:
+        flag, history, clock = self.core.flags[name], self.core.history, self.published()
+        if name.source in CORES:
+            if len(flag.signals) == _COUNTER_LIMIT:
+                raise RaceError(f"{name} overflows: it counts at most {_COUNTER_LIMIT} signals")
+        elif flag.signals or clock[flag.awaited[0]] < flag.awaited[1]:
+            history.early_sets += 1
+            if not history.tolerates_early_sets:
+                earlier = f"at line {flag.signals[0][2].line}" if flag.signals else "earlier"
+                raise RaceError(
+                    f"a double set: {name} was set {earlier}, and nothing makes this set follow "
+                    "the wait for that one"
+                )
+        flag.signals.append((self.time, clock, statement))
+
+    def _wait(self, name: FlagName, statement: Statement) -> bool:
+        flag = self.core.flags[name]
+        if not flag.signals:
+            return False
+        time, clock, _ = flag.signals.popleft()
+        self.time, self.clock = max(self.time, time), list(map(max, self.clock, clock))
+        stamp = self.core.history.stamp(self, statement)
+        if self.name == "S":
+            issue = self.number + PIPES.index("issue")
+            self.clock[issue], flag.awaited = stamp, (issue, stamp)
+        else:
+            self.last, flag.awaited = stamp, (self.number, stamp)
+        return True
+
+
+class Core:
+    def __init__(
+        self, kind: str, number: int, history: History, flags: dict[FlagName, Flag]
+    ) -> None:
+        """`flags` is shared with its partner, which has no pair of pipes in common with it."""
+        self.kind, self.number, self.history, self.flags = kind, number, history, flags
+        self.pipes = {name: Pipe(name, self) for name in PIPES[:-1]}
+        self.scalar = self.pipes["S"]
+        self.is_backed_up = False
+
+    def issue(self, name: str, instruction: Instruction, statement: Statement) -> None:
+        pipe, scalar = self.pipes[name], self.scalar
+        if len(pipe.queue) < pipe.depth:  # A full queue holds up the scalar unit.
+            scalar.time = max(scalar.time, pipe.finished[len(pipe.queue)])
+        entry = (instruction, statement, scalar.time, scalar.clock)
+        if pipe.queue or not pipe.execute(*entry):
+            pipe.queue.append(entry)
+            self.is_backed_up = True
+
+    def advance(self) -> bool:
+        moved = False
+        while any([pipe.advance() for pipe in self.pipes.values() if pipe.queue]):
+            moved = True
+        self.is_backed_up = any(pipe.queue for pipe in self.pipes.values())
+        return moved
+
+    def can_issue(self) -> bool:
+        self.advance()
+        return not self.scalar.queue and all(len(p.queue) < p.depth for p in self.pipes.values())
+
+    def drain(self) -> bool:
+        """The barrier of all pipes. Gives whether they have all finished."""
+        self.advance()
+        for pipe in () if self.is_backed_up else self.pipes.values():
+            self.scalar.time = max(self.scalar.time, pipe.time)
+            self.scalar.clock = list(map(max, self.scalar.clock, pipe.published()))
+        return not self.is_backed_up
+
+    def stuck(self) -> list[str]:
+        return [
+            f"{pipe} waits at line {statement.line} for {instruction.flag}"
+            for pipe in self.pipes.values()
+            for instruction, statement, _, _ in list(pipe.queue)[:1]
+            if isinstance(instruction, Wait)
+        ]
+
+
+def new_flags() -> dict[FlagName, Flag]:
+    return defaultdict(Flag)

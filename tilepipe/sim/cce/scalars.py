@@ -1,0 +1,78 @@
+"""The meaning of the scalar unit's arithmetic. Integers are Python's, and i1 is 0 or 1."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import AffineMapAttr
+from xdsl.parser import Parser
+
+from tilepipe.sim.cce.reading import Statement, dtype_named
+from tilepipe.sim.ir.arithmetic import _FLOAT, _SIGNED, wrap
+
+_ORDERINGS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_INTEGER = _SIGNED | {"remui": operator.mod, "divui": operator.floordiv}
+
+
+def _bits(type_: str) -> int:
+    return 64 if type_ == "index" else int(type_[1:])
+
+
+def _converter(type_: str) -> Callable[[Any], Any]:
+    if "f" in type_:
+        return dtype_named(type_).type
+    bits = _bits(type_)
+    return (lambda x: int(x) & 1) if bits == 1 else (lambda x: wrap(int(x), bits))
+
+
+def _constant(statement: Statement) -> Any:
+    text, _, type_ = (part.strip() for part in statement.rest.partition(":"))
+    if not type_:
+        return int(text == "true")
+    if "f" not in type_:
+        return int(text, 0)
+    dtype = dtype_named(type_)
+    if text.startswith("0x"):
+        return np.array(int(text, 16), f"u{dtype.itemsize}").view(dtype)[()]
+    return dtype.type(float(text))
+
+
+def meaning_of(statement: Statement) -> Callable[..., Any] | None:
+    """A function of its operands, if it is scalar arithmetic."""
+    name, type_ = statement.name.partition(".")[2], statement.last_type
+    if statement.name == "affine.apply":
+        text = statement.find(r"(affine_map<.*>)") or ""
+        attribute = Parser(Context(), text).parse_attribute()
+        assert isinstance(attribute, AffineMapAttr)
+        dims = attribute.data.num_dims
+        return lambda *values: attribute.data.eval(values[:dims], values[dims:])[0]
+    if not statement.name.startswith(("arith.", "math.")):
+        return None
+    if name == "constant":
+        value = _constant(statement)
+        return lambda: value
+    if name in ("cmpi", "cmpf"):
+        compare = _ORDERINGS[re.findall(r"\w+", statement.rest)[0][-2:]]
+        return lambda a, b: int(compare(a, b))
+    if name == "select":
+        return lambda condition, yes, no: yes if condition else no
+    convert = _converter(type_)
+    if name in _INTEGER:
+        integer = _INTEGER[name]
+        return integer if type_ == "index" else lambda a, b: convert(integer(a, b))
+    if name == "absi":
+        return lambda value: convert(abs(value))
+    if name == "extui":
+        mask = (1 << _bits(statement.find(r": (\w+) to") or "")) - 1
+        return lambda value: value & mask
+    if name == "fptosi":
+        return lambda value: convert(np.nan_to_num(value))
+    if name in ("index_cast", "extsi", "trunci", "extf", "truncf", "sitofp"):
+        return convert
+    function = _FLOAT.get(statement.name)
+    return function and (lambda *values: convert(function(*values)))

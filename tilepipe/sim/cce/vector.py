@@ -1,0 +1,156 @@
+"""The meaning of the vector core's ops: its instructions, and its copies to and from GM."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilepipe.errors import RaceError
+from tilepipe.sim.cce import costs
+from tilepipe.sim.cce.memory import ADD, BLOCK, READ, WRITE, View
+from tilepipe.sim.cce.pipes import Work
+from tilepipe.sim.cce.reading import Statement, dtype_named, memrefs_in, names_in
+
+Values = dict[str, Any]
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "vadd": np.add,
+    "vsub": np.subtract,
+    "vmul": np.multiply,
+    "vdiv": np.divide,
+    "vmax": np.maximum,
+    "vmin": np.minimum,
+    "vand": np.bitwise_and,
+    "vor": np.bitwise_or,
+    "vshl": np.left_shift,
+    "vshr": np.right_shift,
+    "vexp": np.exp,
+    "vln": np.log,
+    "vsqrt": np.sqrt,
+    "vabs": np.abs,
+    "vsel": np.where,
+    "vbrc": lambda x: x,
+    "copy": lambda x: x,
+}
+_REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+def _function(statement: Statement, name: str) -> Callable[..., Any] | None:
+    match name:
+        case "vcmp":
+            return getattr(operator, statement.find(r"compare_mode = <(\w+)>") or "eq")  # type: ignore[no-any-return]
+        case "vreduce":
+            reduce, axes = (
+                _REDUCTIONS[statement.find(r"<(\w+)>") or ""].reduce,
+                statement.axes("dims"),
+            )
+            return lambda x: reduce(x, tuple(axes), x.dtype, keepdims=True)
+        case "vcumsum":
+            (axis,) = statement.axes("dims")
+            return lambda x: np.cumsum(x, axis, x.dtype)
+        case "vtranspose":
+            order = statement.axes("permutation")
+            return lambda x: x.transpose(order)
+        case "vcast":
+            return _cast(statement)
+    return _ELEMENTWISE.get(name)
+
+
+def _cast(statement: Statement) -> Callable[..., Any]:
+    source, target = (dtype_named(type_.element) for type_ in memrefs_in(statement.rest)[:2])
+    if "<floor>" in statement.rest:
+        return np.floor
+    if "cast_unsigned" in statement.rest:
+        return lambda x: x.view(np.uint8).astype(target)
+    if target.kind == "i" and source.kind != "i":  # It saturates.
+        limits = np.iinfo(target)
+        return lambda x: np.nan_to_num(x.astype(float)).clip(limits.min, limits.max).astype(target)
+    return lambda x: x.astype(target)
+
+
+def _check_aligned(view: View) -> None:
+    if view.memory.name != "UB":
+        raise RaceError(f"the vector unit cannot reach {view.memory.name}")
+    rows = [stride for size, stride in zip(view.shape, view.strides) if size > 1]
+    if any(step % BLOCK for step in (view.address, *rows[:-1])) or (
+        rows and rows[-1] != view.dtype.itemsize and view.shape[-1] > 1
+    ):
+        raise RaceError(f"the rows in {view.describe()} do not start on {BLOCK}-byte blocks")
+
+
+def instruction(statement: Statement, name: str) -> Callable[[Values], Work] | None:
+    inputs, outputs, scratch = map(statement.group, ("ins", "outs", "temp_buffer"))
+    if name == "varange":
+        inputs, size = statement.operands[:2], memrefs_in(statement.rest)[0].sizes[0]
+        function: Any = lambda start, step: start + step * np.arange(size)  # noqa: E731
+    elif (function := _function(statement, name)) is None:
+        return None
+
+    def work(values: Values) -> Work:
+        sources, (output,) = [values[n] for n in inputs], [values[n] for n in outputs]
+        views = [source for source in sources if isinstance(source, View)]
+        spoilt: list[View] = [values[n] for n in scratch]
+        for view in (*views, output):
+            _check_aligned(view)
+
+        def run() -> None:
+            for view in spoilt:
+                view.data.view(np.uint8)[...] = 0xFF
+            output.write(function(*(s.read() if isinstance(s, View) else s for s in sources)))
+
+        accesses = [(view, READ) for view in views] + [(view, WRITE) for view in (output, *spoilt)]
+        return Work(accesses, run, costs.vector(name, [*views, output]))
+
+    return work
+
+
+def _check_same_shape(source: View, destination: View) -> None:
+    if (source.shape, source.dtype) != (destination.shape, destination.dtype):
+        raise RaceError(f"it copies {list(source.shape)} elements to {list(destination.shape)}")
+
+
+def load(statement: Statement) -> Callable[[Values], Work]:
+    """Each row is rounded out to whole blocks with the padding value."""
+    (outside,), (inside,) = statement.group("ins"), statement.group("outs")
+    fill, left = (
+        names_in(statement.find(rf"{w} = (\S+)") or "") for w in ("pad_value", "left_padding_num")
+    )
+
+    def work(values: Values) -> Work:
+        source, destination = values[outside], values[inside]
+        _check_same_shape(source, destination)
+        before, value = (values[names[0]] if names else 0 for names in (left, fill))
+        size, count = destination.dtype.itemsize, destination.shape[-1]
+        shape = (*destination.shape[:-1], -(-(before + count) * size // BLOCK) * BLOCK // size)
+        address = destination.address - before * size
+        rounded = destination.memory.view(destination.dtype, address, shape, destination.strides)
+        _check_aligned(rounded)
+
+        def run() -> None:
+            if shape[-1] != count:
+                rounded.write(value)
+            destination.write(source.data)
+
+        return Work([(source, READ), (rounded, WRITE)], run, costs.copy("load", source))
+
+    return work
+
+
+def store(statement: Statement) -> Callable[[Values], Work]:
+    (inside,), (outside,) = statement.group("ins"), statement.group("outs")
+    adds = "atomic = <add>" in statement.rest
+
+    def work(values: Values) -> Work:
+        source, destination = values[inside], values[outside]
+        _check_same_shape(source, destination)
+
+        def run() -> None:
+            destination.write(source.data + destination.data if adds else source.data)
+
+        accesses = [(source, READ), (destination, ADD if adds else WRITE)]
+        return Work(accesses, run, costs.copy("store", destination))
+
+    return work

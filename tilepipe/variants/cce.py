@@ -1,0 +1,75 @@
+"""A kernel compiled for an Ascend chip."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilepipe.dialects import cce
+from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.dialects.tile import ArrayFacts
+from tilepipe.errors import Error
+from tilepipe.runtime.arguments import Argument
+from tilepipe.sim.cce import Run, simulate
+from tilepipe.targets.cce.backend import CceProgram
+from tilepipe.variants import Variant
+
+_VECTOR_CORES_PER_CUBE = 2
+
+
+@dataclass
+class CceVariant(Variant[CceProgram]):
+    @staticmethod
+    def relevant(facts: ArrayFacts) -> ArrayFacts:
+        return ArrayFacts(unit_axis=facts.unit_axis, regular=facts.regular)
+
+    @property
+    def _cores(self) -> int:
+        cubes: int = chip_of(self.program.module).option("cores", 1)
+        return cubes if cce.CUBE in self.program.cores else cubes * _VECTOR_CORES_PER_CUBE
+
+    @property
+    def code(self) -> bytes:
+        raise Error(
+            "an Ascend binary needs hivmc, from Huawei's CANN toolkit, which tilepipe does not "
+            "drive; k.source is the HIVM to give it"
+        )
+
+    def files(self) -> Mapping[str, str | bytes]:
+        return {"hivm.mlir": self.program.source}
+
+    def launch(self, arguments: Mapping[str, Argument]) -> None:
+        raise Error(
+            "there is no Ascend device that tilepipe can launch on; use k.simulate(...) to run "
+            "on the CPU"
+        )
+
+    def simulate(self, values: Mapping[str, Any], source: str | None) -> Run:
+        return simulate(
+            self.program.source if source is None else source,
+            values,
+            written=self.written,
+            cores=self._cores,
+            capacities=chip_of(self.program.module).option("scopes"),
+        )
+
+    def report(self) -> Sequence[str]:
+        program, chip = self.program, chip_of(self.program.module)
+        units = " and ".join(program.cores) + (
+            " cores in pairs" if len(program.cores) > 1 else " cores"
+        )
+        pairs = Counter(
+            f"{op.source.data}>{op.target.data}" for op in ops_of(program.module, cce.SetFlagOp)
+        )
+        pairs.update(
+            f"from the {op.core.data} core" for op in ops_of(program.module, cce.CrossSetOp)
+        )
+        return [
+            f"{program.entry} for {chip.chip}: cce back end, {self._cores} {units}",
+            *program.schedule,
+            *program.memory,
+            "sets of flags in the code: "
+            + ", ".join(f"{n} {pair}" for pair, n in sorted(pairs.items())),
+        ]
