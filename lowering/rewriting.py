@@ -10,6 +10,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe
+from tilepipe.lowering.history import as_pass
 
 
 def is_pipelined(op: Operation) -> bool:
@@ -43,10 +44,11 @@ def apply_pattern(pattern: RewritePattern, root: Operation, *, inner_first: bool
     xDSL's own walker would attach the whole module, in generic form, to a user's error.
     """
     rewriter = PatternRewriter(InsertPoint.at_start(root.regions[0].blocks[0]))
-    for op in list(root.walk(region_first=inner_first)):
-        if op is not root and root.is_ancestor(op):
-            rewriter.insertion_point = InsertPoint.before(op)
-            pattern.match_and_rewrite(op, rewriter)
+    with as_pass(type(pattern).__name__, root):
+        for op in list(root.walk(region_first=inner_first)):
+            if op is not root and root.is_ancestor(op):
+                rewriter.insertion_point = InsertPoint.before(op)
+                pattern.match_and_rewrite(op, rewriter)
 
 
 def hold(loop: scf.ForOp) -> scf.ExecuteRegionOp:

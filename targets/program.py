@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp
 
 from tilepipe.errors import ScheduleError
+from tilepipe.lowering.memory_plan import MemoryPlan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,3 +22,5 @@ class Program:
     """The lines of the report that describe the loops."""
     losses: Sequence[ScheduleError] = ()
     """Each way in which the code falls short of the schedule that was asked for."""
+    memory_plan: MemoryPlan | None = None
+    """None where another compiler places the buffers."""

@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
+from tilepipe.lowering.history import show_scheduled
 from tilepipe.lowering.rewriting import is_pipelined
 
 _VERBS = {
@@ -45,6 +46,7 @@ def data_slots(loop: scf.ForOp) -> list[pipe.SlotOp]:
 
 
 def summarize(root: Operation) -> list[str]:
+    show_scheduled(root)
     return list(_children(root, ""))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from xdsl.dialects import func, memref, scf, ub
 from xdsl.dialects.builtin import ModuleOp
@@ -15,6 +16,7 @@ from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.plan import LoopPlan
 from tilepipe.lowering.fills import FillAtUsers
+from tilepipe.lowering.history import as_pass, run
 from tilepipe.lowering.memory_plan import plan_memory
 from tilepipe.lowering.persistence import continue_trips, control_flow_around, hoist_rings
 from tilepipe.lowering.pipeliner import expand_loops, ring_loops
@@ -52,7 +54,7 @@ from tilepipe.targets.summary import data_slots, size_in_bytes, summarize, where
 def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     (function,) = ops_of(module, func.FuncOp)
     is_specialized = _takes_specialization(function)
-    prepare(module)
+    run(prepare, module)
     num_warps = choose_warps(module)
     revisited = hazards.revisited_arrays(module)
     # At depth 2, a refill that follows the compute overlaps it only if that is asynchronous.
@@ -61,41 +63,44 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
         ScheduleLoop(default_depth, consumers_first_from=2 if async_compute else 3), module
     )
     apply_pattern(FillAtUsers(), module)
-    place_memory(module)
-    losses = choose_copy_engines(module)
-    choose_units(module, num_warps)
+    run(place_memory, module)
+    losses = run(choose_copy_engines, module)
+    run(choose_units, module, num_warps)
     apply_pattern(LeaveProductsInFlight(), module)
-    for loop, plan in ring_loops(module).items():
-        _free_rings(loop, plan)
-    store_by_tma(function)
+    with as_pass("ring_loops", module):
+        for loop, plan in ring_loops(module).items():
+            _free_rings(loop, plan)
+    run(store_by_tma, function)
     revisited -= {copy.array for copy in ops_of(module, tile.CopyOutOp)}
     schedule = summarize(module)
 
-    feeds = signal_tma_copies(module)
+    feeds = run(signal_tma_copies, module)
     (grid,) = ops_of(module, tile.GridOp)
     obstacle = obstacle_to_partitions(grid, feeds) if is_specialized else None
     if is_specialized and obstacle is None:
-        partition(grid, feeds)
+        run(partition, grid, feeds)
         schedule.append(
             "one more warp issues the TMA loads, and runs ahead as far as the rings allow"
         )
     else:
-        schedule += _keep_rings(function, feeds)
-    schedule += plan_memory(module).report()
-    expand_loops(module, merge_epilogue=True, peeled_steps=_steps_of_early_compute)
+        schedule += run(_keep_rings, function, feeds)
+    memory_plan = plan_memory(module)
+    schedule += memory_plan.report()
+    run(expand_loops, module, merge_epilogue=True, peeled_steps=_steps_of_early_compute)
     apply_pattern(PredicateCopies(), module)
-    resolve_slices(module)
+    run(resolve_slices, module)
     apply_pattern(CarryPositions(), module)
-    finish(module)
-    keep_small_factors(module, num_warps)
-    delay_waits(module)
-    unroll_where_it_pays(module)
-    overlap_products(module)
-    insert_fences(module)
-    hazards.order_accesses(module, revisited)
-    duplicate_index_tiles(module)
+    run(finish, module)
+    run(keep_small_factors, module, num_warps)
+    run(delay_waits, module)
+    run(unroll_where_it_pays, module)
+    run(overlap_products, module)
+    run(insert_fences, module)
+    run(hazards.order_accesses, module, revisited)
+    run(duplicate_index_tiles, module)
     losses += filter(None, [obstacle])
-    return assemble(module, GluonWriter(function, num_warps), "gluon", schedule, losses)
+    program = assemble(module, GluonWriter(function, num_warps), "gluon", schedule, losses)
+    return replace(program, memory_plan=memory_plan)
 
 
 def _takes_specialization(function: func.FuncOp) -> bool:

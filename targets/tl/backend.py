@@ -18,6 +18,7 @@ from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import Error, ScheduleError
 from tilepipe.lowering.analysis.plan import LoopPlan
+from tilepipe.lowering.history import as_pass, run
 from tilepipe.lowering.pipeliner import expand_loops
 from tilepipe.lowering.placement import requested_scope
 from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
@@ -43,7 +44,7 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     revisited = hazards.revisited_arrays(module)
     loops = pipelined_loops(module)
     handed_over = [loop for loop in loops if _triton_can_pipeline(loop, revisited)]
-    prepare(module)
+    run(prepare, module)
     num_warps = choose_warps(module)
     apply_pattern(ScheduleLoop(default_depth), module)
 
@@ -61,12 +62,13 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
                     ScheduleError(f"this loop is {note_of(loop)}; {way_out}", place_of(loop))
                 )
     schedule = summarize(module)
-    for loop in loops:
-        if loop in handed_over:
-            _hand_over(loop, depths[loop])
-    expand_loops(module)
-    hazards.order_accesses(module, revisited)
-    finish(module)
+    with as_pass("hand_over", module):
+        for loop in loops:
+            if loop in handed_over:
+                _hand_over(loop, depths[loop])
+    run(expand_loops, module)
+    run(hazards.order_accesses, module, revisited)
+    run(finish, module)
     writer = TlWriter(function, num_warps)
     if len(handed_over) < len(loops) and chip_of(module).kind.data == "cuda":
         # Given no limit, ptxas answers high pressure by dropping to 32 registers.
