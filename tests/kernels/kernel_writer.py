@@ -64,12 +64,15 @@ class _Writer:
         self.seed, self.rng = seed, random.Random(seed)
         rng = self.rng
         sizes = rng.choice([(16, 32, 64)] * 4 + [(2, 8, 16, 32), (1, 3, 5, 16, 24, 33)])
+        self.is_dense = rng.random() < 0.25
+        """Aligned half-precision products, which take a GPU's fastest paths."""
+        sizes = (32, 64, 64) if self.is_dense else sizes
         m, n, self.k = (rng.choice(sizes) for _ in range(3))
         self.shapes = [(m, n)] * 4 + [(n,), (m,), (m, self.k), (m, 1)]
         self.shapes += rng.choice([[], [], [(2, m, n)], [(3, n, 2)], [(2, 2, 4, n)]])
         self.extents = rng.choice([(), (2,), (3,), (2, 2), (1, 2, 2)])
         self.blocks = math.prod(self.extents)
-        self.is_aligned = rng.random() < 0.6
+        self.is_aligned = self.is_dense or rng.random() < 0.5
         self.arrays, self.lines, self.indent, self.count = [], [], 1, 0
         self.tiles, self.integers, self.floats = {}, ["b", "n"], ["alpha"]
         self.counters, self.nesting = [], 0
@@ -312,7 +315,7 @@ class _Writer:
                 return f"{self.exactly(shape[::-1], dtype, depth)}.T"
             return self.exactly(shape, dtype, depth)
 
-        dtype = self.rng.choice(DTYPES[sort])
+        dtype = "float16" if self.is_dense and sort == "float" else self.rng.choice(DTYPES[sort])
         return f"({factor((shape[0], self.k))} @ {factor((self.k, shape[1]))})"
 
     def reshaped(self, shape, sort, depth):
@@ -347,6 +350,8 @@ class _Writer:
     def define(self):
         shape, name = self.rng.choice(self.shapes), self.name("t")
         dtype = self.pick(*FLOATS, "float32", "float32", *DTYPES["int"], "bool")
+        if self.is_dense and not self.tiles:
+            shape, dtype = self.shapes[0], "float32"
         start = self.pick(
             f"tp.zeros({shape}, {_dtype(dtype)})", lambda: self.exactly(shape, dtype, 2)
         )
@@ -358,9 +363,10 @@ class _Writer:
         """Loads alone, of tiles that an update can use."""
         shape, dtype = self.tiles[next(iter(self.tiles))]
         shapes = [shape]
-        if len(shape) == 2 and dtype != "bool" and self.chance(0.6):
+        if len(shape) == 2 and dtype != "bool" and self.chance(0.9 if self.is_dense else 0.6):
             shapes = [(shape[0], self.k), (self.k, shape[1])]
         dtype, names = self.rng.choice(DTYPES[_sort(dtype)]), []
+        dtype = "float16" if self.is_dense else dtype
         for shape in shapes:
             names.append(self.name("t"))
             self.line(f"{names[-1]} = {self.load(shape, dtype)}")
@@ -395,6 +401,28 @@ class _Writer:
         offsets = _tuple(["b", *[0] * len(shape)]) if name else self.offsets(shape, ["b"])
         self.line(f"tp.store({array}, {offsets}, {value})")
 
+    def in_place(self):
+        """A load and a store a few iterations apart, in one array."""
+        shape, dtype = self.tiles[self.rng.choice(list(self.tiles))]
+        array = self.array("y", dtype, (shape[0] * 2, *shape[1:]), (self.blocks,), reuse=0.5)
+        source, target = (
+            _tuple(["b", f"({self.counters[-1]} + {distance}) * {shape[0]}", *[0] * len(shape[1:])])
+            for distance in (self.pick(0, 0, 1, 2), self.pick(0, 1, 2, 3, lambda: self.integer(1)))
+        )
+        other = self.tile(shape, _sort(dtype), 0)
+        self.line(f"tp.store({array}, {target}, tp.load({array}, {source}, {shape}) + {other})")
+
+    def running(self):
+        """A tuple that starts as Python's numbers, and becomes a tile and a scalar."""
+        name, pair, counter = self.rng.choice(list(self.tiles)), self.name("p"), self.name("k")
+        shape, dtype = self.tiles[name]
+        self.line(f"{pair} = ({'-tp.inf' if dtype in FLOATS else 0}, 0)")
+        with self.block(f"for {counter} in {self.pick('range', 'tp.pipeline')}(n + 1):"):
+            self.counters.append(counter)
+            top = f"tp.maximum({pair}[0], {self.load(shape, dtype)})"
+            self.line(f"{pair} = ({top}, {pair}[1] + {self.integer(1)} % 3)")
+        self.line(f"{name} = ({name} + {pair}[0] + {pair}[1]).astype({_dtype(dtype)})")
+
     def element(self):
         sort = self.pick("int", "float")
         array = self.array("y", self.pick(*DTYPES[sort]), (4,), (self.blocks,), reuse=0.8)
@@ -414,7 +442,8 @@ class _Writer:
 
     def statement(self):
         simple = [self.update] * 4 + [self.store] * 2
-        simple += [self.define, self.element, self.count_on, self.swap]
+        simple += [self.in_place] * 2 * bool(self.counters)
+        simple += [self.running, self.define, self.element, self.count_on, self.swap]
         nested = [self.branch, self.branch, self.loop, self.pipeline]
         self.rng.choice(simple + nested * (self.nesting < 2))()
 
@@ -456,6 +485,8 @@ class _Writer:
 
     def stream(self):
         self.update(self.fetch())
+        if self.chance(0.25):
+            self.in_place()
         if self.chance(0.6):
             self.statements(2)
 

@@ -106,7 +106,7 @@ def _attempt(action, *, may_refuse):
         return action()
     except tp.Error as error:
         is_fault = isinstance(error, tp.RaceError) or any(x in error.message for x in _FAULTS)
-        reason = re.sub(r"`[^`]*`|\"[^\"]*\"|<random[^>]*>|\d[\d,x]*( \d+)*", "_", error.message)
+        reason = re.sub(r"`[^`]*`|\"[^\"]*\"|<random[^>]*>|\d[\d,x]*(,? \d+)*", "_", error.message)
         verdict = "refused" if may_refuse and not is_fault else "FAILED"
         return Outcome(verdict, reason.splitlines()[0][:110], str(error))
     except Exception as error:
