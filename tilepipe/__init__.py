@@ -92,6 +92,12 @@ _LAZY = {
     "list_tags": "targets.tags",
     "register_tag": "targets.tags",
     "compile": "importing",
+    "Runtime": "devices.runtime",
+    "NdArray": "devices.ndarray",
+    "Queue": "devices.queues",
+    "Event": "devices.queues",
+    "RaceWarning": "devices.hazards",
+    "stream": "devices.streaming",
 }
 
 

@@ -117,8 +117,12 @@ class CompiledKernel:
         return self._dispatcher.accept(args, named)
 
     def _accept_on_host(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Argument]:
+        from tilepipe.runtime.arguments import settle
+        from tilepipe.runtime.arrays import SIMULATOR
+
         arguments = self._accept(args, named)
         for name, argument in arguments.items():
-            if (device := getattr(argument, "device", "cpu")) != "cpu":
+            if (device := getattr(argument, "device", "cpu")) not in ("cpu", SIMULATOR):
                 raise Error(f"`{name}` is on a {device} device; simulation needs it on the CPU")
+        settle(arguments, self._request.written)
         return arguments

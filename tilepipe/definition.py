@@ -96,6 +96,14 @@ class Kernel:
     def __call__(
         self, *args: Any, target: Any = None, backend: str | None = None, **keywords: Any
     ) -> None:
+        compiled, arguments = self._resolve(args, keywords, target, backend)
+        compiled._dispatcher.check_like_examples(arguments)
+        compiled._dispatcher.launch(arguments, like_examples=True)
+
+    def _resolve(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], target: Any, backend: str | None
+    ) -> tuple[CompiledKernel, dict[str, Argument]]:
+        """The compiled kernel whose examples were like these arguments, and their descriptions."""
         dispatch, constants = _dispatch(), keywords
         if len(args) == len(self._positional):
             arguments = dispatch.describe(self._positional, args)
@@ -112,7 +120,7 @@ class Kernel:
         known = self._launched.get(key)
         if known is None or not known[1].still_hold():
             known = self._remember(key, self._find(args, keywords, Target(target), backend))
-        known[0]._dispatcher.launch_like_examples(arguments)
+        return known[0], arguments
 
     def _find(
         self, args: Sequence[Any], keywords: Mapping[str, Any], target: Target, backend: str | None

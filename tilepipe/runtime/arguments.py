@@ -90,6 +90,13 @@ def accept(
     return arguments
 
 
+def settle(arguments: Mapping[str, Argument], written: Collection[str]) -> None:
+    """A direct call follows the commands that are pending on a runtime's arrays."""
+    for name, array in arrays_among(arguments).items():
+        if array.resident is not None:
+            array.resident._settle(writes=name in written)
+
+
 def _in_order(
     names: Collection[str], args: Sequence[object], named: Mapping[str, object]
 ) -> Sequence[object]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,11 +20,32 @@ from tilepipe.errors import Error
 from tilepipe.runtime import dlpack
 from tilepipe.runtime.layouts import REMEMBERED, Layout, layout_of
 
+if TYPE_CHECKING:
+    from tilepipe.targets.target import Target
+
 # NumPy's C interface fixes both. Its Python interface takes ten times as long to give them.
 _DATA_POINTER_OFFSET, _WRITABLE_FLAG = object.__basicsize__, 0x400
 _pointer_at = ctypes.c_size_t.from_address
 
 _NEAREST_DTYPES = {"float": "float32", "int": "int32", "uint": "int32"}
+
+SIMULATOR = "simulator"
+"""The device of arrays that a simulated chip holds. Their memory is the host's."""
+
+
+class Resident:
+    """What a call needs of an array that a `tp.Runtime` holds."""
+
+    @abstractmethod
+    def _describe(self, name: str) -> Array: ...
+
+    @property
+    @abstractmethod
+    def _target(self) -> Target: ...
+
+    @abstractmethod
+    def _settle(self, *, writes: bool) -> None:
+        """Wait for the pending commands that this access must follow."""
 
 
 @dataclass(slots=True)
@@ -42,6 +64,7 @@ class Array:
     owner: Any = field(default=None, repr=False)
     """What the user passed."""
     keep_alive: Any = field(default=None, repr=False)
+    resident: Resident | None = field(default=None, repr=False)
     layout: Layout = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -90,6 +113,8 @@ def describe_array(name: str, value: Any) -> Array | None:
         return _from_numpy(name, value)
     if isinstance(value, Array):
         return value
+    if isinstance(value, Resident):
+        return value._describe(name)
     if isinstance(value, np.ndarray):
         if hasattr(value, "_mask"):
             raise Error(f"`{name}` is a masked array; pass its data")
@@ -101,7 +126,7 @@ def describe_array(name: str, value: Any) -> Array | None:
     if interface is not None and not (
         interface["typestr"][1:] in ("V2", "u2", "i2") and hasattr(value, "__dlpack__")
     ):
-        dtype = _check_dtype(name, str(np.dtype(interface["typestr"])))
+        dtype = check_dtype(name, str(np.dtype(interface["typestr"])))
         if interface.get("mask") is not None:
             raise Error(f"`{name}` is a masked array; pass its data")
         shape, given = tuple(interface["shape"]), interface.get("strides")
@@ -110,7 +135,7 @@ def describe_array(name: str, value: Any) -> Array | None:
         return Array(address, shape, strides, dtype, "cuda", None, not read_only, value)
     if hasattr(value, "__dlpack__"):
         tensor = dlpack.read(name, value)
-        dtype, strides = _check_dtype(name, tensor.dtype), tensor.strides or row_major(tensor.shape)
+        dtype, strides = check_dtype(name, tensor.dtype), tensor.strides or row_major(tensor.shape)
         location = tensor.device, tensor.ordinal
         return Array(
             tensor.address,
@@ -136,12 +161,12 @@ def _from_numpy(name: str, value: NDArray[Any]) -> Array:
 def _numpy_elements(
     name: str, dtype: np.dtype[Any], strides: tuple[int, ...]
 ) -> tuple[str, tuple[int, ...]]:
-    return _check_dtype(name, str(dtype)), _in_elements(name, strides, dtype.itemsize)
+    return check_dtype(name, str(dtype)), _in_elements(name, strides, dtype.itemsize)
 
 
 def _from_torch(name: str, value: Any) -> Array:
     torch = sys.modules["torch"]
-    dtype, device = _check_dtype(name, dtypes.name_of(value.dtype)), value.device
+    dtype, device = check_dtype(name, dtypes.name_of(value.dtype)), value.device
     if value.layout != torch.strided or value.is_neg():
         raise Error(f"`{name}` is not a plain strided tensor; call .to_dense() or .resolve_neg()")
     kind = "rocm" if device.type == "cuda" and torch.version.hip else device.type
@@ -149,7 +174,7 @@ def _from_torch(name: str, value: Any) -> Array:
     return Array(value.data_ptr(), shape, strides, dtype, kind, device.index or 0, True, value)
 
 
-def _check_dtype(name: str, dtype: str) -> str:
+def check_dtype(name: str, dtype: str) -> str:
     if dtype in dtypes.SIZES:
         return dtype
     known = ", ".join(dtypes.SIZES)

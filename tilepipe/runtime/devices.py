@@ -16,9 +16,6 @@ from tilepipe.runtime.arrays import Array, is_torch_tensor
 from tilepipe.targets import cuda
 from tilepipe.targets.target import config_for
 
-# DLPack and the CUDA array interface both spell the default stream 1; the driver also takes 0.
-_DEFAULT_STREAM = 1
-
 
 @dataclass(frozen=True)
 class Device:
@@ -72,11 +69,11 @@ def launch_stream(device: Device, arrays: Mapping[str, Array]) -> int:
     stream = _current_stream(device, [array.owner for array in arrays.values()])
     for name, array in arrays.items():
         if array.keep_alive is not None:
-            default = _DEFAULT_STREAM if device.kind == "cuda" else 0
+            default = dlpack.DEFAULT_STREAM if device.kind == "cuda" else 0
             dlpack.export(name, array.owner, stream=stream or default)
         elif not is_torch_tensor(array.owner):
             producer = _interface_stream(array.owner)
-            if producer and producer != (stream or _DEFAULT_STREAM):
+            if producer and producer != (stream or dlpack.DEFAULT_STREAM):
                 cuda.synchronize(producer)
     return stream
 

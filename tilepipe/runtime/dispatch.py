@@ -15,9 +15,10 @@ from tilepipe.runtime.arguments import (
     check_writes,
     describe_argument,
     facts_of,
+    settle,
     type_of,
 )
-from tilepipe.runtime.arrays import Array
+from tilepipe.runtime.arrays import SIMULATOR, Array
 from tilepipe.runtime.devices import device_of
 from tilepipe.runtime.layouts import VECTOR_BYTES
 from tilepipe.runtime.ranges import IndexRanges
@@ -45,10 +46,14 @@ def key_of(arguments: Mapping[str, Argument]) -> tuple[object, ...]:
     return tuple(key)
 
 
-def target_holding(arguments: Mapping[str, Argument]) -> str:
-    """The text of the target for the device that the arrays are on."""
+def target_holding(arguments: Mapping[str, Argument]) -> Target | str:
+    """The target of the device that the arrays are on."""
     for value in arguments.values():
-        if isinstance(value, Array) and value.device != "cpu":
+        if not isinstance(value, Array):
+            continue
+        if value.resident is not None:
+            return value.resident._target
+        if value.device != "cpu":
             way_out = "move the arrays to one GPU or to the CPU, or name a target"
             return device_of(arrays_among(arguments), way_out).target()
     return "llvm"
@@ -87,19 +92,29 @@ class Dispatcher:
             self._chosen[key] = variant
         return variant
 
-    def launch(self, arguments: Mapping[str, Argument]) -> None:
-        """For arguments that were accepted."""
-        if self._request.device_id is not None:
-            self._check_device(arguments)
-        self.variant_for(arguments).launch(arguments)
-
-    def launch_like_examples(self, arguments: Mapping[str, Argument]) -> None:
-        """For arguments whose types and facts are known to be those of the examples."""
+    def check_like_examples(self, arguments: Mapping[str, Argument]) -> None:
+        """Accept arguments whose types and facts are known to be those of the examples."""
         check_writes(arguments, self._request.written)
         self._ranges.check(arguments)
+
+    def launch(self, arguments: Mapping[str, Argument], *, like_examples: bool = False) -> None:
+        """For arguments that were accepted."""
+        for value in arguments.values():
+            if isinstance(value, Array) and value.resident is not None:
+                self._follow_commands(arguments)
+                break
         if self._request.device_id is not None:
             self._check_device(arguments)
-        self._first.launch(arguments)
+        (self._first if like_examples else self.variant_for(arguments)).launch(arguments)
+
+    def _follow_commands(self, arguments: Mapping[str, Argument]) -> None:
+        for name, array in arrays_among(arguments).items():
+            if array.device == SIMULATOR:
+                raise Error(
+                    f"`{name}` is on a simulated device, and a call never simulates; use "
+                    "runtime.launch(kernel, ...) and runtime.wait()"
+                )
+        settle(arguments, self._request.written)
 
     def _check_device(self, arguments: Mapping[str, Argument]) -> None:
         arrays, wanted = arrays_among(arguments), self._request.device_id

@@ -1,11 +1,17 @@
-"""Reads a DLPack capsule. NumPy's own reader takes neither device memory nor bfloat16."""
+"""Reads and makes DLPack capsules. NumPy's own code takes neither device memory nor bfloat16."""
 
 from __future__ import annotations
 
 import ctypes
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from tilepipe.errors import Error
+
+CPU, CUDA = 1, 2
+DEFAULT_STREAM = 1
+"""As DLPack and the CUDA array interface spell it. The driver also takes 0."""
 
 _DEVICES = {1: "cpu", 2: "cuda", 3: "cpu", 10: "rocm", 13: "cuda"}
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
@@ -64,13 +70,29 @@ def export(name: str, value: Any, **options: Any) -> object:
         raise Error(f"`{name}` cannot be shared through DLPack: {error}") from error
 
 
-def read(name: str, value: Any) -> Tensor:
-    capsule = export(name, value)
+def _contents(capsule: object) -> tuple[_Tensor, int]:
+    """The tensor, and its flags."""
     pointer = _capsule_pointer(capsule, kind := _capsule_name(capsule))
-    tensor, flags = _Tensor.from_address(pointer), 0
     if kind == b"dltensor_versioned":
         versioned = _Versioned.from_address(pointer)
-        tensor, flags = versioned.tensor, versioned.flags
+        return versioned.tensor, versioned.flags
+    return _Tensor.from_address(pointer), 0
+
+
+def capsule_of(view: NDArray[Any], device: tuple[int, int], max_version: Any) -> object:
+    """NumPy's capsule, which keeps `view` alive, labelled with the true device and dtype."""
+    is_bfloat = view.dtype.name == "bfloat16"
+    plain = view.view("u2") if is_bfloat else view
+    capsule = export("array", plain) if max_version and max_version[0] else plain.__dlpack__()
+    tensor, _ = _contents(capsule)
+    tensor.device_type, tensor.device_id = device
+    if is_bfloat:
+        tensor.code = next(code for code, name in _TYPE_CODES.items() if name == "bfloat")
+    return capsule
+
+
+def read(name: str, value: Any) -> Tensor:
+    tensor, flags = _contents(capsule := export(name, value))
     dtype = f"{_TYPE_CODES.get(tensor.code, 'unknown')}{tensor.bits}".replace("bool8", "bool")
     return Tensor(
         address=(tensor.data or 0) + tensor.byte_offset,

@@ -19,6 +19,7 @@ from tilepipe.runtime import devices
 from tilepipe.runtime.arguments import Argument, arrays_among
 from tilepipe.runtime.attributes import KernelAttributes
 from tilepipe.runtime.launcher import Launcher
+from tilepipe.targets import cuda
 from tilepipe.targets.gpu import toolchain
 from tilepipe.targets.gpu.program import GpuProgram
 from tilepipe.targets.occupancy import Occupancy, occupancy
@@ -136,9 +137,18 @@ class GpuVariant(Variant[GpuProgram]):
                 f"{device.architecture}; compile it with target={device.target()}"
             )
         with device.activate():
-            if (launcher := self._launchers.get(device)) is None:
-                launcher = self._launchers[device] = Launcher(self.program, self.binary)
-            launcher.launch(list(arguments.values()), devices.launch_stream(device, arrays))
+            launcher = self.launcher_on(device)
+            stream = devices.launch_stream(device, arrays)
+            launcher.launch(list(arguments.values()), stream)
+            # A runtime's queues follow the default stream, and no other.
+            if stream and any(array.resident is not None for array in arrays.values()):
+                cuda.synchronize(stream)
+
+    def launcher_on(self, device: devices.Device) -> Launcher:
+        """The device must be active."""
+        if (launcher := self._launchers.get(device)) is None:
+            launcher = self._launchers.setdefault(device, Launcher(self.program, self.binary))
+        return launcher
 
     def simulate(self, values: Mapping[str, Any], source: str | None) -> None:
         from tilepipe.sim.gpu import simulate

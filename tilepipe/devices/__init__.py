@@ -1,0 +1,1 @@
+"""The asynchronous runtime: a device's arrays, its queues of commands, and streaming."""

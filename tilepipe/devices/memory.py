@@ -1,0 +1,50 @@
+"""A runtime's allocations, and the count of their bytes."""
+
+from __future__ import annotations
+
+from tilepipe.devices.drivers import Driver
+from tilepipe.devices.engine import LOCK
+from tilepipe.devices.hazards import History
+from tilepipe.errors import CapacityError
+
+
+class Memory:
+    def __init__(self, driver: Driver, limit: int) -> None:
+        self._driver, self.limit = driver, limit
+        self.used = self.peak = 0
+
+    def allocate(self, size: int) -> Allocation:
+        with LOCK:
+            if size > self.limit - self.used:
+                raise self._full(size, f"of the {self.limit:,} bytes that it may use")
+            allocation = Allocation(self, size)
+        try:
+            allocation.address, allocation.keeper = self._driver.allocate(size)
+        except MemoryError:
+            del allocation
+            raise self._full(size, "bytes, and the device has no more") from None
+        with LOCK:
+            self.peak = max(self.peak, self.used)
+        return allocation
+
+    def _full(self, size: int, reason: str) -> CapacityError:
+        return CapacityError(
+            f"there is no room for {size:,} bytes on {self._driver}: the runtime holds "
+            f"{self.used:,} {reason}; free some arrays, or pass the data through tp.stream"
+        )
+
+
+class Allocation:
+    """It is freed with the last array, export or command that uses it."""
+
+    address: int
+    keeper: object
+
+    def __init__(self, memory: Memory, size: int) -> None:
+        self._memory, self._size, self._lock = memory, size, LOCK
+        self.history = History()
+        memory.used += size
+
+    def __del__(self) -> None:
+        with self._lock:
+            self._memory.used -= self._size
