@@ -47,7 +47,8 @@ class _NotSeparableError(Error):
 
 def find_split(module: ModuleOp, names: Iterable[str]) -> Split:
     (function,) = ops_of(module, func.FuncOp)
-    arrays = {a: name for a, name in zip(function.args, names) if isinstance(a.type, MemRefType)}
+    named: dict[SSAValue, str] = dict(zip(function.args, names))
+    arrays = {value: name for value, name in named.items() if isinstance(value.type, MemRefType)}
     refusal = None
     for counter in _counters(function):
         try:
@@ -80,7 +81,7 @@ def _counters(function: func.FuncOp) -> Iterator[_Counter]:
 
 def _split_by(counter: _Counter, arrays: Mapping[SSAValue, str]) -> Split | None:
     uses = list(_final_uses(counter.value))
-    cut = {array for use in uses if (array := _array_with_row(use)) in arrays}
+    cut = arrays.keys() & map(_array_with_row, uses)
     if not cut:
         return None
     if counter.owner.results:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tilepipe import dtypes
 from tilepipe.errors import Error
 from tilepipe.runtime import dlpack
-from tilepipe.runtime.layouts import REMEMBERED, Layout, layout_of
+from tilepipe.runtime.layouts import REMEMBERED, VECTOR_BYTES, Layout, layout_of
 
 if TYPE_CHECKING:
     from tilepipe.targets.target import Target
@@ -69,6 +69,11 @@ class Array:
 
     def __post_init__(self) -> None:
         self.layout = layout_of(self.dtype, self.shape, self.strides)
+        if not self.layout.end:
+            # It is empty, so any layout is true of it. Libraries give it odd ones.
+            padded = (*self.shape[:-1], -(-max(self.shape[-1], 1) // VECTOR_BYTES) * VECTOR_BYTES)
+            self.address, self.strides = 0, row_major(padded)
+            self.layout = layout_of(self.dtype, self.shape, self.strides)
 
     def data_ptr(self) -> int:
         return self.address
@@ -86,7 +91,7 @@ class Array:
             "version": 3,
             "shape": self.shape,
             "typestr": f"<u{size}",
-            "data": (self.address or size, not self.writable),
+            "data": (self.address or VECTOR_BYTES, not self.writable),
             "strides": tuple(stride * size for stride in self.strides),
         }
         bits = np.asarray(SimpleNamespace(__array_interface__=interface, array=self))

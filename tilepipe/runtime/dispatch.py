@@ -104,7 +104,7 @@ class Dispatcher:
                 self._follow_commands(arguments)
                 break
         if self._request.device_id is not None:
-            self._check_device(arguments)
+            self._request.check_device(arguments)
         (self._first if like_examples else self.variant_for(arguments)).launch(arguments)
 
     def _follow_commands(self, arguments: Mapping[str, Argument]) -> None:
@@ -115,13 +115,3 @@ class Dispatcher:
                     "runtime.launch(kernel, ...) and runtime.wait()"
                 )
         settle(arguments, self._request.written)
-
-    def _check_device(self, arguments: Mapping[str, Argument]) -> None:
-        arrays, wanted = arrays_among(arguments), self._request.device_id
-        if any(array.device != "cpu" for array in arrays.values()):
-            found = device_of(arrays, "move them to one GPU")
-            if found.ordinal != wanted:
-                raise Error(
-                    f"the kernel's VirtualDevice puts it on device {wanted}, and the arrays are on "
-                    f"{found.kind}:{found.ordinal}; move them, or leave the device's number open"
-                )

@@ -33,6 +33,8 @@ Box = tuple[Interval, ...]
 
 MAX_BLOCKS = 2**31 - 1
 _MAX_BOXES = 4096
+_WRAPS = "tile.wraps"
+"""On an op that stands for i32 arithmetic, which may wrap around."""
 
 
 class IndexRanges:
@@ -136,6 +138,8 @@ class _Walk:
                 self._loop(op)
             elif op.regions:
                 self._branches(op)
+            elif _WRAPS in op.attributes:
+                self.values[op.results[0]] = None
             elif op.result_types in ((INDEX,), (i1,)):
                 self._define(op.results[0], self._evaluate(op), op)
         return self._all(block.last_op.operands) if block.last_op else []
@@ -145,7 +149,9 @@ class _Walk:
 
     def _define(self, value: SSAValue, interval: Interval | None, op: Operation) -> None:
         self.values[value] = interval
-        if interval is not None and abs(extreme := max(interval, key=abs)) > dtypes.INDEX_LIMIT:
+        if interval is None or isinstance(op, arith.ConstantOp):
+            return
+        if abs(extreme := max(interval, key=abs)) > dtypes.INDEX_LIMIT:
             raise Error(
                 f"with these arguments this can give {extreme:,}, and a kernel's integers go up to "
                 f"{dtypes.INDEX_LIMIT:,}; split the call, or give the array more axes",
