@@ -116,6 +116,8 @@ class FoldingBuilder:
         return self._binary(arith.AddiOp, operator.add, lhs, rhs)
 
     def subtract(self, lhs: Index, rhs: Index) -> Index:
+        if lhs is rhs:
+            return 0
         return lhs if constant_of(rhs) == 0 else self._binary(arith.SubiOp, operator.sub, lhs, rhs)
 
     def multiply(self, lhs: Index, rhs: Index) -> Index:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from xdsl.dialects import arith, scf, ub
-from xdsl.dialects.builtin import AnyFloat, FloatAttr, IndexType, IntegerType
+from xdsl.dialects.builtin import AnyFloat, FloatAttr, IndexType, SignlessIntegerConstraint
 from xdsl.ir import Block, Region, SSAValue
 
 from tilepipe.dialects import pipe
@@ -109,7 +109,7 @@ class StepEmitter:
         """`value`, or a stand-in for it that no existing iteration will read."""
         if value is not None:
             return value
-        if isinstance(like.type, IndexType | IntegerType):
+        if isinstance(like.type, IndexType) or SignlessIntegerConstraint.verifies(like.type):
             return self._builder.value(0, like.type)
         if isinstance(like.type, AnyFloat):
             return self._builder.result(arith.ConstantOp(FloatAttr(0.0, like.type)), "unused")

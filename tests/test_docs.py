@@ -22,7 +22,10 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python(page, folder):
-    (folder / "page.py").write_text("\n".join(blocks(page, "python")))
+    code = "\n".join(blocks(page, "python"))
+    for module in re.findall(r"^(?:import|from) (torch|dask|distributed)\b", code, re.MULTILINE):
+        pytest.importorskip(module)
+    (folder / "page.py").write_text(code)
     done = run_command([sys.executable, "page.py"], cwd=folder)
     assert done.returncode == 0, done.stderr
 

@@ -119,6 +119,11 @@ class Assignment:
         neighbours = 0 if unit_of(op) == FMA else 4 // tile.element_bytes(op.lhs)
         return layouts.factor(index, self.of_sum(op), neighbours)
 
+    def of_scan(self, op: tile.ScanOp) -> Layout:
+        """Triton scans only blocked layouts."""
+        own = self.of(op.result)
+        return own if own.text.startswith("gl.BlockedLayout") else self._default(op.result)
+
     def run(self, op: tile.WindowOp) -> int:
         """How many neighbouring elements a thread moves at once."""
         return access_width(op, self._indices).bytes // tile.element_bytes(op.array)

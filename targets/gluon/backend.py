@@ -76,7 +76,7 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
 
     feeds = run(signal_tma_copies, module)
     (grid,) = ops_of(module, tile.GridOp)
-    obstacle = obstacle_to_partitions(grid, feeds) if is_specialized else None
+    obstacle = obstacle_to_partitions(grid, feeds, num_warps) if is_specialized else None
     if is_specialized and obstacle is None:
         run(partition, grid, feeds)
         schedule.append(

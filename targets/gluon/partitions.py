@@ -25,12 +25,16 @@ from tilepipe.lowering.slicing import Slice
 from tilepipe.targets.gluon.barriers import Feed, awaiting, new_barrier, schedule_beside
 
 
-def obstacle_to_partitions(grid: tile.GridOp, feeds: Sequence[Feed]) -> ScheduleError | None:
+def obstacle_to_partitions(
+    grid: tile.GridOp, feeds: Sequence[Feed], warps: int
+) -> ScheduleError | None:
     def obstacle(reason: str, op: Operation) -> ScheduleError:
         return ScheduleError(f"the warps are not specialised, because {reason}", place_of(op))
 
     if not feeds:
         return obstacle("no load is by TMA; k.explain() says why", grid)
+    if warps < 4:
+        return obstacle("that takes at least 4 for the rest; raise num_warps", grid)
     for feed in feeds:
         if control_flow_around(feed.loop) is None:
             return obstacle(

@@ -131,6 +131,11 @@ class TileWriter(KernelWriter):
             expr = self._convert(expr, given, self.layouts.of(result))
         super().define_result(op, expr)
 
+    def tile_scan(self, op: tile.ScanOp) -> None:
+        layout = self.layouts.of_scan(op)
+        arguments = [self._in_layout(op.source, layout), op.along, self.combiner("sum")]
+        self._define_from(op.result, layout, "gl.associative_scan", arguments)
+
     # Accesses
 
     def access(self, op: tile.WindowOp, layout: Layout | None = None) -> tuple[Expr, str]:
@@ -143,18 +148,19 @@ class TileWriter(KernelWriter):
             for axis, size in zip(axes, op.window)
         ]
         pointers, bounds = self.window(op, ranges)
-        conditions = [mask_of([bound]) for bound in bounds if bound.is_scalar]
+        conditions = [mask_of([bound]) for bound in bounds if bound.along is None]
         if isinstance(op, tile.CopyOp) and op.condition is not None:
             conditions.append(self.exprs[op.condition])
         if not isinstance(op, tile.CopyOp) or not conditions:
             return pointers, f"mask={mask_of(bounds)}"
-        if all(bound.is_scalar for bound in bounds):
+        if all(bound.along is None for bound in bounds):
             return pointers, f"mask={chain('&', conditions)}"
         mask = self._conditional_mask(
-            op, [b for b in bounds if not b.is_scalar], chain("&", conditions)
+            op, [b for b in bounds if b.along is not None], chain("&", conditions)
         )
-        if (run := self.layouts.run(op)) > 1:
-            runs = [run if axis == contiguous_axis(op) else 1 for axis in axes]
+        run, unit = self.layouts.run(op), contiguous_axis(op)
+        if run > 1 and unit is not None and any(bound.along == ranges[unit] for bound in bounds):
+            runs = [run if axis == unit else 1 for axis in axes]
             mask = call("gl.max_constancy", mask, runs)
         return pointers, f"mask={mask}"
 

@@ -179,7 +179,7 @@ class ArithmeticWriter(ScalarWriter):
         order = tuple(reversed(range(len(tile.shape_of(op.result)))))
         self.define_result(op, call(f"{self.language}.permute", self.source_of(op), order))
 
-    def _combiner(self, kind: str) -> str:
+    def combiner(self, kind: str) -> str:
         text = "a + b"
         if kind != "sum":
             text = f"{self.language}.{kind}imum(a, b, {_KEEP_NAN})"
@@ -194,11 +194,11 @@ class ArithmeticWriter(ScalarWriter):
             self.define_result(op, call(f"{self.language}.{kind}", source, op.along))
         else:
             # Triton's own max and min skip a NaN.
-            combiner = self._combiner(kind)
+            combiner = self.combiner(kind)
             self.define_result(op, call(f"{self.language}.reduce", source, op.along, combiner))
 
     def tile_scan(self, op: tile.ScanOp) -> None:
-        arguments = [self.operand_like(op.source, op.result), op.along, self._combiner("sum")]
+        arguments = [self.operand_like(op.source, op.result), op.along, self.combiner("sum")]
         self.define_call(op.result, f"{self.language}.associative_scan", arguments)
 
     def tile_slice(self, op: tile.SliceOp) -> None:

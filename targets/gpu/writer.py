@@ -62,7 +62,8 @@ class Bound:
     limit: Expr
     is_fixed: bool
     """It stays the same while the innermost loop around the access runs, or there is no loop."""
-    is_scalar: bool = False
+    along: Expr | None
+    """The tile's indices that it limits; None if it holds for the whole tile or for none of it."""
 
 
 def mask_of(bounds: Sequence[Bound]) -> Expr:
@@ -187,7 +188,7 @@ class KernelWriter(ArithmeticWriter):
         passed |= {parameter: parameter for parameter in self._mentioned}
         self.partitions.append(Partition(self.names.fresh(name), list(passed), self.lines))
         self.out, self.preamble, self._hoisted, self._mentioned, self.exprs = saved
-        return f"({self.partitions[-1].name}, ({', '.join(passed.values())},))"
+        return f"({self.partitions[-1].name}, ({''.join(f'{v}, ' for v in passed.values())[:-1]}))"
 
     def hoist(self, name: str, text: str, annotation: str = "") -> Expr:
         """A variable at the top of the function that holds `text`."""
@@ -226,7 +227,7 @@ class KernelWriter(ArithmeticWriter):
         """The pointers and the bounds of an access, given its tile's indices along each axis."""
         pointers, bounds = self.locate(op, op.array, op.offsets, ranges)
         for along, reach, size in zip(ranges, op.reach, op.window):
-            bounds += [Bound(along, "<", number(reach), True)] * (reach < size)
+            bounds += [Bound(along, "<", number(reach), True, along)] * (reach < size)
         return pointers, bounds
 
     def locate(
@@ -263,7 +264,7 @@ class KernelWriter(ArithmeticWriter):
                 index = offset if along is None else infix(offset, "+", along)
                 (corner if along is None else spread).append(scaled(index))
                 limits = ((">=", number(0)), ("<", size))
-                bounds += [Bound(index, *limit, fixed, along is None) for limit in limits]
+                bounds += [Bound(index, *limit, fixed, along) for limit in limits]
                 continue
             is_zero = constant_of(value) == 0
             corner += [] if is_zero else [scaled(offset)]
@@ -272,7 +273,7 @@ class KernelWriter(ArithmeticWriter):
             if start is not None and start + widths[axis] <= known:
                 continue
             room = size if is_zero or along is None else infix(size, "-", offset)
-            bounds.append(Bound(along or offset, "<", room, fixed, along is None))
+            bounds.append(Bound(along or offset, "<", room, fixed, along))
         # Kept apart, the part that varies between threads is the same in every iteration.
         parts = [chain("+", terms) for terms in (corner, spread) if terms]
         return chain("+", [self.pointer(array), *parts]), bounds

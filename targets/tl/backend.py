@@ -39,7 +39,7 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
             'plain Triton cannot specialise warps; use backend="gluon" on sm_90, or leave it out',
             place_of(function),
         )
-    _check_scopes(module)
+    losses = _lost_scopes(module)
     _check_transposes(module)
     revisited = hazards.revisited_arrays(module)
     loops = pipelined_loops(module)
@@ -50,7 +50,6 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
 
     loops = pipelined_loops(module)
     depths = {loop: LoopPlan.of(loop).schedule.last_stage + 1 for loop in loops}
-    losses = []
     for loop in loops:
         if loop in handed_over:
             note(loop, f"left to Triton's pipeliner as num_stages={depths[loop]}")
@@ -76,21 +75,25 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     return assemble(module, writer, "triton", schedule, losses)
 
 
+def _is_for_registers(load: tile.LoadOp) -> bool:
+    return requested_scope(load, chip_of(load)) == tile.LOCAL
+
+
 def _loses_async_copies(loop: scf.ForOp) -> bool:
-    loads = (
-        load for load in ops_of(loop, tile.LoadOp) if not (load.device and load.device.scope_name)
-    )
+    loads = (load for load in ops_of(loop, tile.LoadOp) if not _is_for_registers(load))
     return bool(chip_of(loop).option("queues")) and any(loads)
 
 
-def _check_scopes(module: ModuleOp) -> None:
-    for load in ops_of(module, tile.LoadOp):
-        if requested_scope(load, chip_of(module)) == tile.SHARED:
-            raise Error(
-                'plain Triton cannot place a tile in shared memory; use backend="gluon", '
-                "or leave out the scope",
-                place_of(load),
-            )
+def _lost_scopes(module: ModuleOp) -> list[ScheduleError]:
+    return [
+        ScheduleError(
+            "plain Triton cannot place a tile in shared memory, so it decides where this one goes; "
+            'use backend="gluon" on NVIDIA, or leave out the scope',
+            place_of(load),
+        )
+        for load in ops_of(module, tile.LoadOp)
+        if requested_scope(load, chip_of(module)) == tile.SHARED
+    ]
 
 
 def _check_transposes(module: ModuleOp) -> None:
@@ -133,7 +136,7 @@ def _triton_can_pipeline(loop: scf.ForOp, revisited: Collection[SSAValue]) -> bo
             or (isinstance(op, memref.LoadOp | memref.StoreOp) and op.memref in revisited)
             or (isinstance(op, pipe.BlockOp) and (op.stage, op.order) != (None, None))
             or (isinstance(op, tile.WindowOp) and op.array in revisited)
-            or (isinstance(op, tile.LoadOp) and op.device is not None and op.device.scope_name)
+            or (isinstance(op, tile.LoadOp) and _is_for_registers(op))
         ):
             return False
     return True

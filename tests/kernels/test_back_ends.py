@@ -269,3 +269,25 @@ def test_an_asserted_size_needs_no_mask_and_is_checked():
     assert "< x_size1" not in k.source and "< out_size1" in k.source
     with pytest.raises(tp.Error, match=r"x.shape\[1\] == 32"):
         k.simulate(integers((5, 24)), out)
+
+
+@on_every_path
+def test_a_scan_of_a_product(path):
+    @tp.kernel
+    def running(a, b, c):
+        tp.store(
+            c, (0, 0), tp.cumsum(tp.load(a, (0, 0), (64, 16)) @ tp.load(b, (0, 0), (16, 16)), 1)
+        )
+
+    a, b, c = matrices(64, 16, 16)
+    simulate(running, path, a, b, c)
+    assert_array_equal(c, product(a, b).cumsum(axis=1))
+
+
+@pytest.mark.parametrize("queues", [["cp.async", "wgmma"], ["tma"]])
+def test_two_levels_with_fewer_engines(queues):
+    a, b, c = matrices(64, 32, 160)
+    simulate(
+        kernels.two_level_matmul, {"target": {"tag": H100, "queues": queues}}, a, b, c, **SMALL
+    )
+    assert_array_equal(c, product(a, b))
