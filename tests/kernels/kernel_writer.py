@@ -460,7 +460,7 @@ class _Writer:
                     self.line(self.pick("continue", "continue", "break"))
 
     def bounds(self):
-        stop = self.pick("n", "n", "n", "3", "5", lambda: f"{self.integer()} % 6")
+        stop = self.pick("n", "n", "n", "n", "1", "2", "3", "5", lambda: f"{self.integer()} % 6")
         return self.pick(stop, stop, stop, f"1, {stop}", f"-1, {stop}, 2", f"{stop}, -1, -1")
 
     def loop(self):
