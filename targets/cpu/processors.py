@@ -47,7 +47,7 @@ class Processor:
         return re.sub(r'"tune-cpu"="[^"]*"|(?m:^ *call void @llvm.(x86|aarch64).*)', "", source)
 
     def runs_here(self) -> bool:
-        return self.family == host().family and _host_features().issuperset(self.needs)
+        return self.triple == host().triple and _host_features().issuperset(self.needs)
 
 
 _V3 = ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -57,8 +57,17 @@ _AVX2 = Processor("AVX2", "x86-64-v3", 8, 16, True, False, _V3)
 _SSE2 = Processor("SSE2", "x86-64", 4, 16)
 _NEON = Processor("NEON", "generic", 4, 32, True)
 _GENERIC = Processor("generic vectors", "", 4, 16)
+_FAMILIES = ("x86_64", "aarch64", "arm", "i386", "i686", "powerpc64le", "ppc64le", "riscv", "wasm")
 
-_PROBE = """
+_NAME_PROBE = """
+define i32 @choice(i1 %c, i32 %a, i32 %b) {
+  %y = select i1 %c, i32 %a, i32 %b
+  ret i32 %y
+}
+"""
+"""Every x86 CPU with vectors has an instruction for this, and one that LLVM does not know has
+none. It is compiled for 32 bits, since for 64 an unknown CPU makes LLVM abort."""
+_LEVEL_PROBE = """
 define <16 x float> @vectors(<16 x float> %x) {
   %y = call <16 x float> @llvm.fmuladd(<16 x float> %x, <16 x float> %x, <16 x float> %x)
   ret <16 x float> %y
@@ -96,20 +105,23 @@ def _host_features() -> frozenset[str]:
 
 @cache
 def _processor(triple: str, cpu: str, features: str) -> Processor:
+    if not _family(triple).startswith((*_FAMILIES, host().family)):
+        raise Error(
+            f"the CPU back end has no code for {triple!r}; use an x86_64 or aarch64 mtriple"
+        )
     if cpu == "native":
         if not features and triple == host().triple:
             return host()
         cpu = host().tuning if _family(triple) == host().family else "generic"
     if _family(triple) != "x86_64":
         return replace(_level_of(triple), triple=triple)
-    # LLVM does not tell what a CPU has, but its code shows it. For 64 bits, a CPU that it does
-    # not know would make it abort; for 32, it gives code without vectors.
-    if cpu != "generic" and "mm" not in toolchain.assembly(_PROBE, "i386", cpu, ""):
+    # LLVM does not tell what a CPU has, but its code shows it.
+    if cpu != "generic" and "cmov" not in toolchain.assembly(_NAME_PROBE, "i386", cpu, ""):
         raise Error(
-            f"LLVM {toolchain.llvm_version()} knows no 64-bit x86 CPU {cpu!r}; give an mcpu such "
+            f"LLVM {toolchain.llvm_version()} knows no x86 CPU {cpu!r}; give an mcpu such "
             "as haswell, skylake-avx512 or znver4, or leave it out for this machine"
         )
-    code = toolchain.assembly(_PROBE, "i386", cpu, features)
+    code = toolchain.assembly(_LEVEL_PROBE, triple, cpu, f"{features},+64bit,+sse2".lstrip(","))
     level = _AVX512 if "zmm" in code else _AVX2 if "vpsllvd" in code else _SSE2
     return replace(level, triple=triple, tuning=cpu)
 

@@ -85,8 +85,8 @@ class CpuVariant(Variant[CpuProgram]):
     def _load(self) -> int:
         if not (processor := self.program.processor).runs_here():
             raise Error(
-                f"this kernel needs {processor.family} with {processor.name}, and this CPU is "
-                f'{host().family} with {host().name}; compile it with target="llvm", or use '
+                f"this kernel needs {processor.triple} with {processor.name}, and this CPU is "
+                f'{host().triple} with {host().name}; compile it with target="llvm", or use '
                 "k.simulate(...)"
             )
         with toolchain.LOCK:
