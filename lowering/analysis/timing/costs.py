@@ -1,0 +1,246 @@
+"""The work that ops give a machine's engines."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.dialects import func, memref, scf
+from xdsl.dialects.builtin import FixedBitwidthType, IntegerAttr, MemRefType, TensorType
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import ancestors, yielded_for
+from tilepipe.lowering.analysis.body import is_loose
+from tilepipe.lowering.analysis.effects import touches_of
+from tilepipe.lowering.analysis.spans import trip_count
+from tilepipe.lowering.analysis.timing.machines import Machine
+from tilepipe.lowering.analysis.timing.model import Wait, Work
+from tilepipe.lowering.analysis.views import base_of
+from tilepipe.lowering.staging import final_uses, is_factor
+
+UNKNOWN_TRIPS = 8
+"""What an inner loop is taken to run if its bounds are not constants."""
+
+FREE = (tile.TransposeOp, tile.BroadcastOp, tile.ExpandOp, tile.SliceOp, tile.ReadOp, tile.IotaOp)
+_SLOW = {"math.exp", "math.exp2", "math.log", "math.sqrt", "math.rsqrt", "math.tanh"} | {
+    f"arith.{name}" for name in ("divf", "floordivsi", "ceildivsi")
+}
+_SECTOR = 32
+"""The fewest bytes that memory moves."""
+
+
+def elements(value: SSAValue) -> int:
+    return math.prod(max(size, 1) for size in tile.shape_of(value))
+
+
+def element_bytes(value: SSAValue) -> int:
+    element = tile.element_of(value)
+    return element.size if isinstance(element, FixedBitwidthType) else 4
+
+
+def size_of(value: SSAValue) -> int:
+    return elements(value) * element_bytes(value)
+
+
+def is_array(buffer: SSAValue | None) -> bool:
+    while buffer is not None and isinstance(view := buffer.owner, FREE):
+        buffer = view.operands[0]
+    return buffer is not None and isinstance(base_of(buffer), BlockArgument)
+
+
+def is_load(op: Operation) -> bool:
+    """Whether `op` only brings data in from an array."""
+    if isinstance(op, tile.LoadOp | tile.CopyOp):
+        return True
+    found = touches_of(op) if isinstance(op, memref.LoadOp) or op.name.endswith("copy") else ()
+    return bool(found) and all(is_array(touch.buffer) != touch.writes for touch in found)
+
+
+def is_staged(op: Operation) -> bool:
+    """Whether a load fills a buffer under every schedule."""
+    if not isinstance(op, tile.LoadOp):
+        return not op.results
+    if op.device is not None and op.device.scope_name is not None:
+        return op.device.scope_name != tile.LOCAL
+    uses = [use for use, _ in final_uses(op.tile)]
+    return can_be_staged(op) and any(
+        is_factor(use) or isinstance(use.operation, tile.SliceOp) for use in uses
+    )
+
+
+def can_be_staged(load: tile.LoadOp) -> bool:
+    scope = None if load.device is None else load.device.scope_name
+    is_carried = any(isinstance(use.operation, scf.YieldOp) for use, _ in final_uses(load.tile))
+    is_plain = len(load.window) <= 2 and tile.dtype_of(load.tile) != "bool"
+    return scope != tile.LOCAL and not is_carried and (is_plain or scope is not None)
+
+
+def origin(value: SSAValue) -> SSAValue:
+    """What `value` is, past the blocks, guards and transposes that only hand it on."""
+    while True:
+        if isinstance(op := value.owner, pipe.BlockOp | scf.IfOp):
+            value = yielded_for(value)
+        elif isinstance(op, tile.TransposeOp):
+            value = op.source
+        else:
+            return value
+
+
+def leaves(ops: Iterable[Operation], repeats: int = 1) -> Iterator[tuple[Operation, int]]:
+    """The ops that do something, and how often each runs. Both branches count."""
+    for op in ops:
+        if op.regions and not op.name.startswith("linalg."):
+            trips = trip_count(op) if isinstance(op, scf.ForOp) else 1
+            inner = [x for region in op.regions for block in region.blocks for x in block.ops]
+            yield from leaves(inner, repeats * (UNKNOWN_TRIPS if trips is None else trips))
+        elif not isinstance(op, pipe.YieldOp) and not is_loose(op):
+            yield op, repeats
+
+
+@dataclass(frozen=True)
+class Costs:
+    machine: Machine
+    context: Operation
+    """Any op of the kernel."""
+
+    @cached_property
+    def warps(self) -> int:
+        functions = (op for op in ancestors(self.context) if isinstance(op, func.FuncOp))
+        given = next((op.attributes.get("tile.num_warps") for op in functions), None)
+        return max(given.value.data, 1) if isinstance(given, IntegerAttr) else 4
+
+    def works(self, ops: Sequence[Operation]) -> tuple[Work, ...]:
+        """In order, with neighbours on one engine joined."""
+        found = list(leaves(ops))
+        only_loads = all(is_load(op) or isinstance(op, FREE) for op, _ in found)
+        works: list[Work] = []
+        needs: dict[SSAValue, frozenset[int]] = {}
+        for op, repeats in found:
+            inputs = [needs.get(origin(value), frozenset()) for value in op.operands]
+            if isinstance(op, tile.ProductOp):  # One engine adds to a sum in order.
+                engine = self.machine.engines["product"]
+                inputs[2] = frozenset(i for i in inputs[2] if works[i].engine != engine)
+            after = frozenset[int]().union(*inputs)
+            for work in self._work_of(op, only_loads):
+                if repeats != 1:
+                    work = self._repeated(work, repeats)
+                after = frozenset([append_work(works, work._replace(after=tuple(sorted(after))))])
+            outputs = [*op.results, *(t.buffer for t in touches_of(op) if t.writes and t.buffer)]
+            needs.update(dict.fromkeys(outputs, after))
+        return tuple(works)
+
+    def _repeated(self, work: Work, repeats: int) -> Work:
+        wait = work.wait if self.machine.is_queued else Wait.AT_ONCE
+        return work._replace(time=work.time * repeats, wait=wait)
+
+    def _work_of(self, op: Operation, only_loads: bool) -> Iterator[Work]:
+        machine, found = self.machine, touches_of(op)
+        if isinstance(op, tile.ProductOp):
+            yield self._product(op)
+        elif is_load(op):
+            yield self._transfer(op, "load", self._wait_for_load(op, only_loads))
+        elif any(touch.writes and is_array(touch.buffer) for touch in found):
+            yield self._transfer(op, "store", Wait.AT_USE)
+        elif not isinstance(op, FREE):
+            shaped = [v for v in (*op.results, *op.operands) if isinstance(v.type, TensorType)]
+            if not shaped and not isinstance(op, memref.LoadOp | memref.StoreOp):
+                shaped = [v for v in op.operands if isinstance(v.type, MemRefType)]
+            cost = machine.slow_cost if op.name in _SLOW else 1 + 3 * isinstance(op, tile.ScanOp)
+            time = max(map(elements, shaped), default=1) * cost / machine.vector_rate
+            latency = machine.reduce_latency * isinstance(op, tile.ReduceOp | tile.ScanOp)
+            engine = machine.engines["vector" if shaped else "scalar"]
+            yield Work(engine, time + machine.vector_startup, latency)
+
+    def _product(self, op: tile.ProductOp) -> Work:
+        machine, width = self.machine, element_bytes(op.lhs)
+        (rows, inner), (_, columns) = tile.shape_of(op.lhs), tile.shape_of(op.rhs)
+        time = 2 * rows * inner * columns / machine.product_rates.get(width, 1)
+        if machine.packing_rate:
+            time += (size_of(op.lhs) + size_of(op.rhs)) / machine.packing_rate
+        if machine.is_gpu and width > 2:
+            return Work(machine.engines["vector"], time)
+        wait = Wait.IN_STEP if self.is_async_product(op) else Wait.AT_ONCE
+        return Work(machine.engines["product"], time, machine.product_latency, wait)
+
+    def is_async_product(self, op: tile.ProductOp) -> bool:
+        if op.unit is not None:
+            return op.unit.data == "wgmma"
+        rows, columns = tile.shape_of(op.operands[2])
+        across = max(16 * self.warps // rows, 1)
+        source = origin(op.rhs).owner
+        is_in_registers = isinstance(source, tile.SliceOp | scf.ForOp) or (
+            isinstance(source, tile.LoadOp) and not is_staged(source)
+        )
+        return (
+            "wgmma" in self.machine.queues
+            and tile.dtype_of(op.lhs) in ("float16", "bfloat16")
+            and (self.warps >= 4 and rows >= 64 and (across == 1 or columns // across >= 64))
+            and isinstance(source, Operation)
+            and not is_in_registers
+        )
+
+    def _transfer(self, op: Operation, kind: str, wait: Wait) -> Work:
+        machine = self.machine
+        if isinstance(op, tile.WindowOp):
+            size = math.prod(op.reach) * element_bytes(op.array)
+        elif isinstance(op, memref.LoadOp | memref.StoreOp):
+            size = 0
+        else:
+            size = min((size_of(t.buffer) for t in touches_of(op) if t.buffer), default=0)
+        rate = machine.bandwidth
+        if kind == "load" and isinstance(op, tile.WindowOp) and _is_shared_by_blocks(op):
+            rate *= machine.cache_speedup
+        return Work(machine.engines[kind], max(size, _SECTOR) / rate, machine.memory_latency, wait)
+
+    def _wait_for_load(self, op: Operation, only_loads: bool) -> Wait:
+        """A load into registers holds nothing up before its use. A copy needs an engine."""
+        machine = self.machine
+        if not machine.is_gpu:
+            return Wait.AT_USE_IF_EARLY if only_loads else Wait.AT_ONCE
+        if isinstance(op, tile.CopyOp):
+            block = next((x for x in ancestors(op) if isinstance(x, pipe.BlockOp)), None)
+            return Wait.AT_ONCE if block is None or block.queue is None else Wait.AT_USE
+        if not machine.queues or (only_loads and _suits_copy_engines(op)):
+            return Wait.AT_USE
+        if is_staged(op):
+            return Wait.AT_ONCE
+        is_tile = isinstance(op, tile.LoadOp) and can_be_staged(op)
+        return Wait.AT_ONCE_IF_EARLY if is_tile else Wait.AT_USE
+
+
+def append_work(works: list[Work], work: Work) -> int:
+    """Add `work`, or join it to the last if that changes no time. Gives its position."""
+    last = works[-1] if works else None
+    needed = {earlier for earlier in work.after if works[earlier].engine != work.engine}
+    if last and (last.engine, last.wait) == (work.engine, work.wait):
+        is_serial = work.wait is Wait.AT_ONCE
+        if needed <= set(last.after) and (is_serial or len(works) - 1 not in work.after):
+            latency = last.latency + work.latency if is_serial else work.latency
+            works[-1] = last._replace(time=last.time + work.time, latency=latency)
+            return len(works) - 1
+    works.append(work)
+    return len(works) - 1
+
+
+def _suits_copy_engines(op: Operation) -> bool:
+    """They move aligned runs of at least 4 bytes."""
+    if not isinstance(op, tile.LoadOp) or (width := element_bytes(op.array)) >= 4:
+        return True
+    facts = tile.ArrayFacts.of(op.array)
+    is_contiguous = facts.unit_axis >= len(op.offsets) - len(op.window)
+    return is_contiguous and min(facts.alignment, facts.size_multiple * width) >= 4
+
+
+def _is_shared_by_blocks(op: tile.WindowOp) -> bool:
+    """Whether some axis of the grid does not move the window."""
+    grid = next((outer for outer in ancestors(op) if isinstance(outer, tile.GridOp)), None)
+    seen, pending = set[SSAValue](), list(op.offsets)
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            if isinstance(source := value.owner, Operation):
+                pending += [yielded_for(value)] if source.regions else source.operands
+    return grid is not None and not seen.issuperset(grid.body.block.args)
