@@ -40,8 +40,10 @@ def flash_attention(
     `k` and `v` may have fewer heads, each serving a group of `q`'s. They may also be longer, and
     `q` is then the end of their sequence. The next tile's scores overlap this tile's softmax.
     """
-    assert q.shape[3] <= dim and v.shape[3] <= dim and k.shape[3] == q.shape[3]
+    assert q.shape[3] <= dim and v.shape[3] <= dim, "the heads are larger than `dim`; raise it"
+    assert k.shape[3] == q.shape[3] and out.shape[3] == v.shape[3]
     assert q.shape[1] % k.shape[1] == 0 and q.shape[2] <= k.shape[2] == v.shape[2]
+    assert k.shape[0] == q.shape[0] == v.shape[0] and k.shape[1] == v.shape[1]
     blocks = tp.cdiv(q.shape[2], bm)
     scale = _LOG2_E * tp.rsqrt(1.0 * q.shape[3])
     last = depth - 1
@@ -90,8 +92,9 @@ def paged_attention(
     of `k` and `v`, which are [pages, heads, page, size]. Sequence `b` has `lengths[b]` tokens, in
     the pages `table[b]`. The rest of its last page must be finite. An empty sequence gives zeros.
     """
-    assert q.shape[3] <= dim and v.shape[3] <= dim and k.shape[3] == q.shape[3]
-    assert k.shape[2] == page and v.shape[2] == page
+    assert q.shape[3] <= dim and v.shape[3] <= dim, "the heads are larger than `dim`; raise it"
+    assert k.shape[3] == q.shape[3] and out.shape[3] == v.shape[3]
+    assert k.shape[2] == page and v.shape[2] == page, "set `page` to the pages' length"
     scale = _LOG2_E * tp.rsqrt(1.0 * q.shape[3])
     for part, head, batch in tp.grid(tp.cdiv(q.shape[2], 16), q.shape[1], q.shape[0]):
         queries = tp.load(q, (batch, head, part * 16, 0), (16, dim))

@@ -16,6 +16,11 @@ def gelu(x: Any) -> Any:
     return x * tp.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
 
 
+def _check_sizes(a: Any, b: Any, c: Any) -> None:
+    fits = a.shape[-1] == b.shape[-2] and a.shape[-2] == c.shape[-2] and b.shape[-1] == c.shape[-1]
+    assert fits, "a product takes matrices of M x K and K x N, and gives M x N"
+
+
 def _product(a: Any, b: Any, row: int, column: int, tile: tuple[int, ...], depth: int) -> Any:
     bm, bn, bk = tile
     acc = tp.zeros((bm, bn), tp.float32)
@@ -31,7 +36,7 @@ def matmul(
     a: Any, b: Any, c: Any, *, bm: int = 128, bn: int = 128, bk: int = 64, depth: int = 3
 ) -> None:
     """`c = a @ b`."""
-    assert a.shape[1] == b.shape[0]
+    _check_sizes(a, b, c)
     for i, j in tp.grid(tp.cdiv(c.shape[0], bm), tp.cdiv(c.shape[1], bn)):
         tp.store(c, (i * bm, j * bn), _product(a, b, i * bm, j * bn, (bm, bn, bk), depth))
 
@@ -50,7 +55,7 @@ def linear(
     depth: int = 3,
 ) -> None:
     """`c = activation(a @ b + bias)`, where `activation` is any function of a tile."""
-    assert a.shape[1] == b.shape[0]
+    _check_sizes(a, b, c)
     for i, j in tp.grid(tp.cdiv(c.shape[0], bm), tp.cdiv(c.shape[1], bn)):
         acc = _product(a, b, i * bm, j * bn, (bm, bn, bk), depth)
         tp.store(c, (i * bm, j * bn), activation(acc + tp.load(bias, j * bn, bn)))
@@ -74,7 +79,7 @@ def two_level_matmul(
     fragments are read before this tile's last are multiplied. A wgmma takes no factors from
     registers in this way, so on sm_90 this uses the older `mma`, and `matmul` is the better choice.
     """
-    assert a.shape[1] == b.shape[0]
+    _check_sizes(a, b, c)
     last = depth - 1
     stages, orders = ((last - 1, last, last), (2, 0, 3)) if last else ((0, 0, 0), (2, 3, 4))
     for i, j in tp.grid(tp.cdiv(c.shape[0], bm), tp.cdiv(c.shape[1], bn)):
@@ -109,7 +114,8 @@ def grouped_matmul(
     `workers` persistent blocks take turns at the tiles. Whole tiles are computed, so the rows up
     to the next multiple of `bm` are too; later ones are left alone.
     """
-    assert a.shape[2] == b.shape[1] and rows.shape[0] == c.shape[0]
+    _check_sizes(a, b, c)
+    assert a.shape[0] == b.shape[0] == rows.shape[0] == c.shape[0]
     columns = tp.cdiv(c.shape[2], bn)
     for worker in tp.grid(workers):
         earlier = 0
@@ -142,7 +148,7 @@ def block_sparse_matmul(
 
     An absent block is not read. The flags are read two stages before the blocks.
     """
-    assert a.shape[1] == b.shape[0]
+    _check_sizes(a, b, c)
     for i, j in tp.grid(tp.cdiv(c.shape[0], bm), tp.cdiv(c.shape[1], bn)):
         acc = tp.zeros((bm, bn), tp.float32)
         for k in tp.pipeline(tp.cdiv(a.shape[1], bk), depth=depth):
