@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from xdsl.dialects import scf
+from xdsl.dialects import arith, scf
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -24,6 +24,10 @@ class PredicateCopies(RewritePattern):
         body = guard.true_region
         if guard.false_region.blocks or not all(map(can_always_run, body.walk())):
             return
+        if _ends_a_short_loop(guard) and not any(
+            isinstance(op, pipe.AsyncOp | pipe.SignalOp) for op in body.ops
+        ):
+            return
         for copy in ops_of(guard, tile.CopyOp):
             conditional = tile.CopyOp(copy.array, copy.offsets, copy.buffer, condition=guard.cond)
             conditional.properties = copy.properties | {
@@ -35,6 +39,14 @@ class PredicateCopies(RewritePattern):
         Rewriter.erase_op(body.block.last_op)
         rewriter.inline_block(body.block, InsertPoint.before(guard))
         rewriter.erase(guard)
+
+
+def _ends_a_short_loop(guard: scf.IfOp) -> bool:
+    """With a known trip count, a ring of synchronous copies has no slots for later trips."""
+    test = guard.cond.owner
+    if isinstance(test, arith.AndIOp):
+        return True
+    return isinstance(test, arith.CmpiOp) and constant_of(test.rhs) is not None
 
 
 def can_always_run(op: Operation) -> bool:

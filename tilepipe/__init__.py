@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilepipe import dtypes as _dtypes
 from tilepipe.compiled import CompiledKernel
 from tilepipe.definition import Kernel, kernel
 from tilepipe.errors import CapacityError, Error, PerformanceWarning, RaceError, ScheduleError
+from tilepipe.language import abs as abs
 from tilepipe.language import (
-    abs,
     arange,
     atomic_add,
     cdiv,
@@ -35,6 +35,17 @@ from tilepipe.language import (
 )
 from tilepipe.targets.target import Target
 
+if TYPE_CHECKING:
+    from tilepipe.devices.hazards import RaceWarning
+    from tilepipe.devices.ndarray import NdArray
+    from tilepipe.devices.queues import Event, Queue
+    from tilepipe.devices.runtime import Runtime
+    from tilepipe.devices.streaming import stream
+    from tilepipe.importing import compile as compile
+    from tilepipe.targets.kinds import TargetKind
+    from tilepipe.targets.tags import list_tags, register_tag
+    from tilepipe.targets.virtual_device import VirtualDevice
+
 __version__ = "0.1.0"
 
 float16 = _dtypes.numpy_type("float16")
@@ -44,16 +55,23 @@ uint8 = _dtypes.numpy_type("uint8")
 int32 = _dtypes.numpy_type("int32")
 bfloat16: Any
 
+# `abs` and `compile` are public too, but a star import must not hide Python's own.
 __all__ = [
     "CapacityError",
     "CompiledKernel",
     "Error",
+    "Event",
     "Kernel",
+    "NdArray",
     "PerformanceWarning",
+    "Queue",
     "RaceError",
+    "RaceWarning",
+    "Runtime",
     "ScheduleError",
     "Target",
-    "abs",
+    "TargetKind",
+    "VirtualDevice",
     "arange",
     "atomic_add",
     "bfloat16",
@@ -69,16 +87,19 @@ __all__ = [
     "int8",
     "int32",
     "kernel",
+    "list_tags",
     "load",
     "log",
     "maximum",
     "minimum",
     "pipeline",
+    "register_tag",
     "rsqrt",
     "sigmoid",
     "sqrt",
     "step",
     "store",
+    "stream",
     "tanh",
     "uint8",
     "where",

@@ -154,7 +154,7 @@ class TileWriter(KernelWriter):
         if not isinstance(op, tile.CopyOp) or not conditions:
             return pointers, f"mask={mask_of(bounds)}"
         if all(bound.along is None for bound in bounds):
-            return pointers, f"mask={chain('&', conditions)}"
+            return pointers, f"mask={call('gl.to_tensor', chain('&', conditions))}"
         mask = self._conditional_mask(
             op, [b for b in bounds if b.along is not None], chain("&", conditions)
         )

@@ -116,7 +116,10 @@ class GluonWriter(TileWriter):
             arguments = [descriptor, corner, self.exprs[engine.barrier], box]
             self.out.add_call(self.use("tma_load"), [*arguments, *self._condition(op)])
         elif engine is not None:
-            self.out.add_call(self.use("cp_async_load"), [slot, *self.access(op)])
+            pointers, mask = self.access(op)
+            self.out.add_call(
+                self.use("cp_async_load"), [slot, pointers, *[mask] * (mask != "mask=True")]
+            )
         else:
             name = self.names.fresh(op.buffer.name_hint or "t")
             self.out.add_call(f"{name} = gl.load", [*self.access(op), self.fill(op.fill)])

@@ -28,6 +28,8 @@ def check_array(name, array, dtype, rank, unit_axis=None, alignment=1, size_mult
     shape, strides = tuple(array.shape), tuple(array.stride())
     if str(array.dtype).split(".")[-1] != dtype or len(shape) != rank:
         raise ValueError(f"{name} must be a {dtype} array with {rank} axes")
+    if 0 in shape and not regular:
+        return
     holds = not compact or sum(n * abs(s) for n, s in zip(shape, strides)) < 2**31
     if unit_axis is not None:
         others = strides[:unit_axis] + strides[unit_axis + 1:]

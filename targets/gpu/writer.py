@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -181,7 +182,7 @@ class KernelWriter(ArithmeticWriter):
         for value in dict.fromkeys(value for op in body.walk() for value in op.operands):
             if value in self.exprs and not isinstance(value.owner, arith.ConstantOp):
                 outer = self.exprs[value].text
-                if not outer.isidentifier():
+                if not outer.isidentifier() or keyword.iskeyword(outer):
                     self.exprs[value] = Expr(self.names.fresh(value.name_hint or "t"))
                 passed[self.exprs[value].text] = outer
         self.write_block(body)

@@ -291,3 +291,19 @@ def test_two_levels_with_fewer_engines(queues):
         kernels.two_level_matmul, {"target": {"tag": H100, "queues": queues}}, a, b, c, **SMALL
     )
     assert_array_equal(c, product(a, b))
+
+
+@pytest.mark.filterwarnings("ignore::tilepipe.PerformanceWarning")
+@pytest.mark.parametrize(("trips", "depth"), [(1, 2), (1, 3), (2, 4), (3, 4)])
+@pytest.mark.parametrize("columns", [127, 128])
+def test_a_skipped_copy_spoils_no_slot_of_a_short_loop(trips, depth, columns):
+    @tp.kernel
+    def short(x, out):
+        total = tp.zeros((32, 32), tp.float32)
+        for k in tp.pipeline(trips, depth=depth):
+            total += tp.load(x, (k * 32, 0), (32, 32))
+        tp.store(out, (0, 0), total)
+
+    x, out = integers((128, columns)), np.empty((32, 32), np.float32)
+    simulate(short, {"target": A100}, x, out)
+    assert_array_equal(out, x[: 32 * trips, :32].reshape(trips, 32, 32).sum(axis=0))
