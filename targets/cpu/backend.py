@@ -17,6 +17,7 @@ from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.branches import SplitLoadsFromBranches
+from tilepipe.lowering.history import run
 from tilepipe.lowering.memory_plan import MemoryPlan, plan_memory
 from tilepipe.lowering.pipeliner import expand_loops, outline_loops, ring_loops
 from tilepipe.lowering.placement import place_memory
@@ -51,25 +52,25 @@ def lower(module: ModuleOp, default_depth: int) -> CpuProgram:
     apply_pattern(FuseAddIntoProduct(), module)
     if not written_buffers(module):
         raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
-    dce(module)
+    run(dce, module)
     apply_pattern(SplitLoadsFromBranches(), module)
-    outline_loops(module)
+    run(outline_loops, module)
     apply_pattern(ScheduleLoop(default_depth), module)
-    place_memory(module)
-    buffer_across_stages(module)
-    piece_bytes = choose_load_paths(module)
-    ring_loops(module)
+    run(place_memory, module)
+    run(buffer_across_stages, module)
+    piece_bytes = run(choose_load_paths, module)
+    run(ring_loops, module)
     for dot in ops_of(module, tile.DotOp):
         rows, columns = tile.shape_of(dot.result)
         height, width = patch_shape(columns, processor)
         note(dot, f"in registers, up to {min(rows, height)} x {width} sums at a time")
     schedule = summarize(module)
 
-    expand_loops(module, merge_epilogue=True)
-    dce(module)
+    run(expand_loops, module, merge_epilogue=True)
+    run(dce, module)
     (function,), (grid,) = ops_of(module, func.FuncOp), ops_of(module, tile.GridOp)
-    assign_buffers(grid)
-    coalesce(grid)
+    run(assign_buffers, grid)
+    run(coalesce, grid)
     plan = _plan_memory(module)
     engine = EnginePlan.of(module, piece_bytes)
     offsets, scratch_bytes = _in_one_scratch(plan, engine.table_bytes)
@@ -82,6 +83,7 @@ def lower(module: ModuleOp, default_depth: int) -> CpuProgram:
         source=f'target triple = "{plain(processor.triple)}"\n\n{writer.write(symbol)}',
         entry=name,
         schedule=[*schedule, *plan.report()],
+        memory_plan=plan,
         symbol=symbol,
         processor=processor,
         scratch_bytes=scratch_bytes,

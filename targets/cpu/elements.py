@@ -48,7 +48,9 @@ class Elements:
             self.loads[op.tile] = self.window(op)
         elif isinstance(op, tile.ReadOp) and (copy := self.in_place.get(storage_of(op.buffer))):
             slot = self.buffers[op.buffer].start
-            offsets = [slot.offset(n, WIDE).load(WIDE) for n in range(len(copy.offsets))]
+            offsets = [
+                slot.offset(n, INT).load(INT).to("sext", WIDE) for n in range(len(copy.offsets))
+            ]
             self.loads[op.tile] = self.window(copy, offsets)
         elif isinstance(op, tile.SliceOp):
             # A part must lie inside its tile. One that does not is moved there.

@@ -81,5 +81,5 @@ def _is_early(block: pipe.BlockOp) -> bool:
 
 def _only_streams(copy: tile.CopyOp) -> bool:
     users = (use.operation for use in copy.buffer.uses if use.operation is not copy)
-    has_room = size_in_bytes(copy.buffer) >= 8 * len(copy.offsets)
+    has_room = size_in_bytes(copy.buffer) >= 4 * len(copy.offsets)
     return has_room and copy.transposed is None and all(isinstance(op, tile.ReadOp) for op in users)

@@ -20,7 +20,7 @@ from tilepipe.targets.cpu.fusion import (
     producer,
     window_grain,
 )
-from tilepipe.targets.cpu.llvm import WIDE, Value
+from tilepipe.targets.cpu.llvm import INT, WIDE, Value
 from tilepipe.targets.cpu.nests import Nests
 from tilepipe.targets.cpu.prefetches import Prefetcher
 from tilepipe.targets.cpu.processors import Processor
@@ -54,7 +54,7 @@ class Statements:
         elements, target = self._elements, self._elements.buffers[op.buffer]
         if is_in_place(op.buffer):
             for n, offset in enumerate(op.offsets):
-                target.start.offset(n, WIDE).store(elements.index(offset))
+                target.start.offset(n, INT).store(elements.scalars[offset])
             return
         window = elements.window(op) if op.transposed is None else elements.window(op).transposed()
         paths: Iterable[bool] = [False]

@@ -29,6 +29,8 @@ def binding() -> Any:
             import llvmlite.binding as llvm
         except ImportError:
             raise Error("the CPU back end needs llvmlite; `pip install llvmlite`") from None
+        if llvm.llvm_version_info[0] < 20:
+            raise Error("the CPU back end needs llvmlite 0.45 or later; `pip install -U llvmlite`")
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         return llvm
