@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, cast
 
 from xdsl.dialects import arith, memref
@@ -159,29 +160,31 @@ class Buffers:
 
     def part(self, buffer: Buffer, offsets: Sequence[Index] = (), shape: Shape = ()) -> SSAValue:
         buffer.latest = max(buffer.latest, buffer.frame.time)
-        shape = shape or buffer.shape
-        if shape == tile.shape_of(buffer.value):
-            return buffer.value
+        return self.sliced(buffer.value, offsets, shape or buffer.shape)
+
+    def sliced(self, view: SSAValue, offsets: Sequence[Index], shape: Shape) -> SSAValue:
+        if shape == tile.shape_of(view):
+            return view
         starts = [self.builder.value(offset) for offset in offsets or [0] * len(shape)]
-        return self.builder.result(tile.SliceOp(buffer.value, starts, shape))
+        return self.builder.result(tile.SliceOp(view, starts, shape))
 
     def view(self, source: Tile, shape: Sequence[int]) -> SSAValue:
         """A tile's scalar, or its data with the axes of size 1 that `shape` has."""
         if not isinstance(source.source, Buffer):
             return source.source
-        view = self.part(source.source, source.offsets, source.part)
-        given, shape = tile.shape_of(view), tuple(shape)
+        return self.reshaped(self.part(source.source, source.offsets, source.part), tuple(shape))
+
+    def reshaped(self, view: SSAValue, shape: Shape) -> SSAValue:
+        given = tile.shape_of(view)
         if given != shape and given != squeezed(given):
-            view = self._reshape(memref.CollapseShapeOp, view, squeezed(given), given)
+            view = self._regroup(memref.CollapseShapeOp, view, squeezed(given), given)
         if tile.shape_of(view) != shape:
-            view = self._reshape(memref.ExpandShapeOp, view, shape, shape)
+            view = self._regroup(memref.ExpandShapeOp, view, shape, shape)
         return view
 
-    def _reshape(
-        self, kind: type[Operation], view: SSAValue, shape: Shape, long: Shape
-    ) -> SSAValue:
+    def _regroup(self, kind: type[Operation], view: SSAValue, shape: Shape, long: Shape) -> SSAValue:
         starts = [0, *[axis for axis, size in enumerate(long) if size != 1][1:], len(long)]
-        groups = (range(start, stop) for start, stop in zip(starts, starts[1:]))
+        groups = (range(start, stop) for start, stop in pairwise(starts))
         properties: dict[str, Attribute] = {
             "reassociation": ArrayAttr(ArrayAttr(IntegerAttr(a, i64) for a in g) for g in groups)
         }

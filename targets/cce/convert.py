@@ -22,7 +22,7 @@ from tilepipe.lowering.analysis.effects import is_pure
 from tilepipe.targets.cce.buffers import LOOPS_ONLY, ROOMY, Buffer, Buffers, Frame, Tile
 from tilepipe.targets.cce.sums import is_zero, keep_sums_in_cube
 from tilepipe.targets.cce.tiles import TileConverter, stored_element
-from tilepipe.targets.cce.uses import Time, origin, readers_of, time_in, uses_of
+from tilepipe.targets.cce.uses import Time, is_view_of, origin, readers_of, time_in, uses_of
 
 _BETWEEN = 0.25
 """What puts a new component's order next to another's."""
@@ -267,27 +267,40 @@ class _Converter:
         if result not in self._tiles.sums:
             initial = self._tiles.tile(loop.iter_args[index])
             buffer = initial.buffer
-            if buffer and buffer not in taken and initial.own == initial.shape:
-                if initial.fills(buffer) and self._buffers.may_overwrite(buffer):
-                    return buffer
+            is_whole = buffer and initial.fills(buffer) and initial.own == initial.shape
+            if buffer and is_whole and buffer not in taken and self._buffers.may_overwrite(buffer):
+                return buffer
         return self._home(result, start, taken)
+
+    def _update_time(self, loop: scf.ForOp, index: int) -> Time:
+        """As late as the first reader of a carried tile, and not before its next value is ready."""
+        body = loop.body.block
+        assert body.last_op is not None
+        new = origin(body.last_op.operands[index])
+        reads = filter(None, (time_in(loop, op) for op in readers_of(body.args[index + 1])))
+        # A transfer is finished just before its first user.
+        is_moved = isinstance(new.owner, tile.LoadOp) or new in self._tiles.sums
+        maker = (is_moved and self._tiles.positions.first_user(new)) or new.owner
+        last = max(filter(None, (time_in(loop, op) for op in body.ops)), default=(0, 0))
+        return max(time_in(loop, maker) or (0, -1), min(reads, default=last))
 
     def _carry(self, loop: scf.ForOp, index: int, home: Buffer, pipeline: _Pipeline) -> Time:
         """Bind a carried tile, and say when its home is updated. Unless all that read the old
-        value are in that stage, they read a copy, which the pipeliner keeps for as long as needed."""
+        value are in that stage, they read a copy, which the pipeliner keeps as long as needed."""
         body = loop.body.block
         assert body.last_op is not None
         old, new = body.args[index + 1], origin(body.last_op.operands[index])
         readers = [time_in(loop, op) for op in readers_of(old)] if new is not old else []
-        times = list(filter(None, readers))
-        made = time_in(loop, new.owner) or min(times, default=(0, 0))
+        times, made = list(filter(None, readers)), self._update_time(loop, index)
         update = (made[0], max([made, *times])[1] + _BETWEEN)
         if old in self._tiles.sums:
             return update
         current = Tile.of(home, tile.shape_of(old))
         is_scheduled = any(isinstance(op, pipe.BlockOp) for op in body.ops)
         if is_scheduled and any(time is None or time[0] != made[0] for time in readers):
-            stage, order = (0, -1) if None in readers else min([made, *times])
+            heirs = (self._update_time(loop, other) for other in range(len(loop.results)))
+            heirs = (t for t, v in zip(heirs, body.last_op.operands) if is_view_of(v, old))
+            stage, order = min([made, *times, *heirs])
             with pipeline.component(self._builder, (stage, order - _BETWEEN)):
                 self._buffers.name = old.name_hint
                 self._tiles.bind(old, self._tiles.vector.copy(current))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from xdsl.dialects import scf
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -24,6 +24,8 @@ from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.targets.cce.narrowing import SkipCasts
+from tilepipe.targets.cce.handoffs import stagger
+from tilepipe.targets.cce.sums import keep_sums_in_cube, start_sums_from_zero
 from tilepipe.targets.summary import note
 
 
@@ -39,9 +41,14 @@ def prepare(module: ModuleOp, default_depth: int) -> None:
     for loop in pipelined_loops(module):
         if _only_feeds_cube(loop):
             _leave_to_l0(loop)
+    start_sums_from_zero(module)
+    for function in ops_of(module, func.FuncOp):
+        keep_sums_in_cube(function)
     outline_loops(module)
+    given = {block for block in ops_of(module, pipe.BlockOp) if block.stage is not None}
     apply_pattern(ScheduleLoop(default_depth), module)
     for loop in pipelined_loops(module):
+        stagger(loop, given)
         LoopPlan.of(loop)  # An illegal schedule is refused here, in the kernel's own terms.
     for pattern in (
         expansions.ExpandTanh(),

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from xdsl.dialects import arith, scf
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue, Use
-from xdsl.rewriter import Rewriter
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.queries import ops_of
@@ -33,6 +33,48 @@ def continues(use: Use) -> bool:
     )
 
 
+def start_sums_from_zero(root: Operation) -> None:
+    """A loop that only adds products to a tile starts from zero, and the tile is added after it."""
+    for loop in ops_of(root, scf.ForOp):
+        for index, (initial, result) in enumerate(zip(loop.iter_args, loop.results)):
+            yielded, carried = _yielded(loop.body.block, index), loop.body.block.args[index + 1]
+            if (
+                tile.is_tile(initial)
+                and not is_zero(initial)
+                and origin(yielded) is not carried
+                and _only_adds_to(carried, yielded)
+                and not _is_carried_sum(origin(initial))
+            ):
+                loop.operands[3 + index] = TileBuilder.before(loop).like(0, initial)
+                uses = list(result.uses)
+                total = _add(TileBuilder(InsertPoint.after(loop), loop.location), initial, result)
+                for use in uses:
+                    use.operation.operands[use.index] = total
+
+
+def _is_carried_sum(value: SSAValue) -> bool:
+    """Whether it may be in L0C already."""
+    if isinstance(value, BlockArgument):
+        return _only_adds_to(value, _yielded(value.block, value.index - 1))
+    return isinstance(value.owner, tile.DotOp | scf.ForOp | scf.IfOp) and all(
+        is_zero(earlier) or _is_carried_sum(origin(earlier)) for earlier in _earlier(value)
+    )
+
+
+def _only_adds_to(start: SSAValue, value: SSAValue) -> bool:
+    value = origin(value)
+    uses = list(uses_of(value))
+    if not all(map(continues, uses)) or len({use.operation.parent for use in uses}) < len(uses):
+        return False
+    if value is start or not isinstance(value, OpResult):
+        return value is start
+    earlier = _earlier(value)
+    if isinstance(value.op, scf.ForOp):
+        initial, yielded = _earlier(earlier[0])
+        return _only_adds_to(earlier[0], yielded) and _only_adds_to(start, initial)
+    return bool(earlier) and all(_only_adds_to(start, other) for other in earlier)
+
+
 def keep_sums_in_cube(function: Operation) -> Sums:
     """Takes the addend off every product whose sum cannot stay."""
     while True:
@@ -49,8 +91,11 @@ def keep_sums_in_cube(function: Operation) -> Sums:
 def _add_separately(dot: tile.DotOp) -> None:
     builder = TileBuilder.before(dot)
     product = builder.result(tile.DotOp(dot.lhs, dot.rhs, builder.like(0, dot.result)), "product")
-    add = arith.AddfOp if tile.is_float(product) else arith.AddiOp
-    Rewriter.replace_op(dot, [], [builder.result(add(dot.addend, product))])
+    Rewriter.replace_op(dot, [], [_add(builder, dot.addend, product)])
+
+
+def _add(builder: TileBuilder, a: SSAValue, b: SSAValue) -> SSAValue:
+    return builder.apply(arith.AddfOp if tile.is_float(a) else arith.AddiOp, a, b)
 
 
 def _earlier(value: SSAValue) -> list[SSAValue]:

@@ -51,6 +51,12 @@ def readers_of(value: SSAValue) -> Iterator[Operation]:
             yield from readers_of(use.operation.result)
 
 
+def is_view_of(view: SSAValue, value: SSAValue) -> bool:
+    while (view := origin(view)) is not value and isinstance(view.owner, _MAY_ALIAS):
+        view = view.owner.source
+    return view is value
+
+
 def time_in(loop: Operation, op: Operation | Block) -> Time | None:
     """The time of the component of `loop` that holds `op`, if one does."""
     body = loop.regions[0].block
@@ -99,6 +105,8 @@ class Positions:
         """The latest op that runs before every use of `value` and at most once for each of its
         definitions, in source order and in the schedule; None if there is no such op."""
         paths = [_path(use.operation, value) for use in uses_of(value)]
+        # What a pipeline carries on is copied after its first user, if it has one.
+        paths = [path for path in paths if not _ends_pipeline(path[0])]
         if not paths:
             return None
         first = min(paths, key=lambda path: self.start[path[-1]])
@@ -123,6 +131,11 @@ class Positions:
                 )
                 return None if in_no_component else op
         return None
+
+
+def _ends_pipeline(op: Operation) -> bool:
+    siblings = op.parent.ops if isinstance(op, scf.YieldOp) and op.parent else ()
+    return any(isinstance(sibling, pipe.BlockOp) for sibling in siblings)
 
 
 def _path(user: Operation, value: SSAValue) -> list[Operation]:

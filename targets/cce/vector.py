@@ -17,6 +17,7 @@ from tilepipe.dialects import cce, tile
 from tilepipe.dialects.builder import INDEX
 from tilepipe.targets.cce.buffers import Buffer, Buffers, Shape, Tile, bytes_of, squeezed
 
+_STRETCH = 512
 _SWAPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _BY_EXTREME = {"lt": ("min", "ne"), "ge": ("min", "eq"), "gt": ("max", "ne"), "le": ("max", "eq")}
 """Integers are compared only for equality: `a < b` is `min(a, b) != b`."""
@@ -207,15 +208,35 @@ class VectorUnit:
         if axis not in axes:
             return source
         if axes == [axis]:
-            # The instruction adds whole rows, so give each element a row of its own.
-            rows = replace(source, shape=(*source.shape, 8), own=(*own, 1))
-            sums = self.reduce("max", self.scan(self.spread(rows, (*own, 8)), axis), len(own))
-            return replace(sums, shape=source.shape, own=own)
+            return self._scan_line(source)
         if axis == axes[-1]:
             return self._swap(self.scan(self._swap(source, *axes[-2:]), axes[-2]), *axes[-2:])
         output = self._output(own, source.element, [source], (), None)
         result = Tile(source.shape, own, output) if output else self._fresh(source, own)
         self._emit("cumsum", [self._view(source, own)], self._view(result, own), [axes.index(axis)])
+        return result
+
+    def _scan_line(self, source: Tile) -> Tile:
+        """The instruction adds whole rows, so each element of a stretch gets a row of its own."""
+        buffers, element, (size,) = self._buffers, source.element, squeezed(source.own)
+        result, line = self._fresh(source, source.own), self._view(source, source.own)
+        rows, carry = (buffers.new([n, 8], element) for n in (min(size, _STRETCH), 1))
+        whole = Tile.of(rows, rows.shape)
+        for start in range(0, size, _STRETCH):
+            count = min(_STRETCH, size - start)
+            first, last = (buffers.view(replace(whole, offsets=(row, 0), part=(1, 8)), [8]) for row in (0, count - 1))
+            column, sums = (
+                buffers.reshaped(buffers.sliced(view, [start], (count,)), (count, 1))
+                for view in (line, self._view(result, source.own))
+            )
+            stretch = buffers.part(rows, shape=(count, 8))
+            self._emit("broadcast", [column], stretch)
+            if start:
+                self._emit("add", [first, carry.value], first)
+            self._emit("cumsum", [stretch], stretch, [0])
+            self._emit("reduce_max", [stretch], sums)
+            if start + count < size:
+                self._builder.insert(cce.CopyOp(last, carry.value))
         return result
 
     def transpose(self, source: Tile) -> Tile:
