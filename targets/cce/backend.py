@@ -17,6 +17,7 @@ from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import CapacityError, ScheduleError
+from tilepipe.lowering.history import run
 from tilepipe.lowering.memory_plan import MemoryPlan
 from tilepipe.targets.cce.addresses import assign_addresses, pipeline
 from tilepipe.targets.cce.buffers import ROOMY, TIGHT
@@ -35,8 +36,6 @@ from tilepipe.targets.summary import summarize
 class CceProgram(Program):
     cores: Sequence[str]
     """The kinds of core that it runs on."""
-    memory: Sequence[str]
-    """The lines of the report that describe the buffers."""
 
 
 def lower(module: ModuleOp, default_depth: int) -> CceProgram:
@@ -47,7 +46,7 @@ def lower(module: ModuleOp, default_depth: int) -> CceProgram:
     losses = synchronise(function)
     entry = function.sym_name.data
     cores = cores_of(function)
-    split_cores(function)
+    run(split_cores, module)
     verify(module)
     return CceProgram(
         backend="cce",
@@ -57,7 +56,7 @@ def lower(module: ModuleOp, default_depth: int) -> CceProgram:
         schedule=schedule,
         losses=losses,
         cores=cores,
-        memory=plan.report(),
+        memory_plan=plan,
     )
 
 
@@ -69,7 +68,7 @@ def synchronise(function: func.FuncOp) -> list[ScheduleError]:
             "copies run less far ahead than its buffers allow; use a depth of 5 or less",
             place_of(loop),
         )
-        for loop in insert_flags(function)
+        for loop in run(insert_flags, function)
         if cce.BLOCKS not in loop.attributes
     ]
 
@@ -86,12 +85,9 @@ def lay_out(scheduled: ModuleOp) -> tuple[ModuleOp, MemoryPlan]:
                 raise
             needed, scope = int(overflow[1].replace(",", "")), overflow[2]
             if thrift[scope] == TIGHT:
-                advice = _tiles_that_fit(
-                    scheduled, needed / chip_of(scheduled).option("scopes")[scope]
-                )
-                raise CapacityError(
-                    error.message.replace("; use ", f"{advice}; use "), error.place
-                ) from None
+                excess = needed / chip_of(scheduled).option("scopes")[scope]
+                advice = f"{_tiles_that_fit(scheduled, excess)}; use "
+                raise CapacityError(error.message.replace("; use ", advice), error.place) from None
             thrift[scope] += 1
 
 
@@ -108,12 +104,12 @@ def _tiles_that_fit(kernel: ModuleOp, excess: float) -> str:
 
 def _lay_out(module: ModuleOp, thrift: Mapping[str, int]) -> tuple[ModuleOp, MemoryPlan]:
     (function,) = ops_of(module, func.FuncOp)
-    convert_to_cce(function, thrift)
-    pipeline(module)
-    hand_over_scalars(function)
-    interleave_threads(function)
-    plan = assign_addresses(function)
-    tensorize(function)
-    cse(module)
-    dce(module)
+    run(convert_to_cce, function, thrift)
+    run(pipeline, module)
+    run(hand_over_scalars, function)
+    run(interleave_threads, function)
+    plan = run(assign_addresses, function)
+    run(tensorize, function)
+    run(cse, module)
+    run(dce, module)
     return module, plan

@@ -182,7 +182,9 @@ class Buffers:
             view = self._regroup(memref.ExpandShapeOp, view, shape, shape)
         return view
 
-    def _regroup(self, kind: type[Operation], view: SSAValue, shape: Shape, long: Shape) -> SSAValue:
+    def _regroup(
+        self, kind: type[Operation], view: SSAValue, shape: Shape, long: Shape
+    ) -> SSAValue:
         starts = [0, *[axis for axis, size in enumerate(long) if size != 1][1:], len(long)]
         groups = (range(start, stop) for start, stop in pairwise(starts))
         properties: dict[str, Attribute] = {

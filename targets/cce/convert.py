@@ -257,7 +257,8 @@ class _Converter:
         self._builder.location = op.location
         start, stop, step, *initial = (self._scalars[v] for v in op.operands if not tile.is_tile(v))
         new = self._builder.insert(scf.ForOp(start, stop, step, initial, body))
-        new.attributes |= {k: v for k, v in op.attributes.items() if k != pipe.NUM_STAGES}
+        marks = (pipe.NUM_STAGES, pipe.PIPELINE)  # Its blocks say that now, if it has any.
+        new.attributes |= {k: v for k, v in op.attributes.items() if k not in marks}
         self._adopt(op.results, new.results)
         self._finish([op.results[index] for index in indices], homes)
 

@@ -15,6 +15,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from tilepipe.dialects import cce, tile
 from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import Error
 
 _SUFFIXES = {cce.CUBE: "_mix_aic", cce.VECTOR: "_mix_aiv"}
@@ -91,11 +92,11 @@ def hand_over_scalars(function: Operation) -> None:
             load.operands[0] = handed
 
 
-def split_cores(function: func.FuncOp) -> None:
-    """Replace the function by one for each core that it uses."""
-    cores = cores_of(function)
-    halves = [_half(function, core, len(cores) > 1) for core in cores]
-    Rewriter.replace_op(function, halves)
+def split_cores(module: Operation) -> None:
+    """Replace each function by one for each core that it uses."""
+    for function in ops_of(module, func.FuncOp):
+        cores = cores_of(function)
+        Rewriter.replace_op(function, [_half(function, core, len(cores) > 1) for core in cores])
 
 
 def _half(function: func.FuncOp, core: str, is_mixed: bool) -> func.FuncOp:

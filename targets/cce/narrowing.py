@@ -32,10 +32,13 @@ class SkipCasts(RewritePattern):
                 rewriter.replace(cast, [], [builder.cast(inner.source, element)])
             elif first == i32 and second in (i8, _UI8):
                 rewriter.replace(cast, [], [builder.cast(_wrapped(builder, inner), element)])
-        elif element == f16 and isinstance(inner, _ROUND_ONCE) and inner.result.has_one_use():
-            if all(map(_is_half, inner.operands)):
-                lhs, rhs = (_as_half(builder, value) for value in inner.operands)
-                rewriter.replace(cast, [], [builder.result(type(inner)(lhs, rhs))])
+        elif element == f16 and isinstance(inner, _ROUND_ONCE) and _has_only_halves(inner):
+            lhs, rhs = (_as_half(builder, value) for value in inner.operands)
+            rewriter.replace(cast, [], [builder.result(type(inner)(lhs, rhs))])
+
+
+def _has_only_halves(op: Operation) -> bool:
+    return op.results[0].has_one_use() and all(map(_is_half, op.operands))
 
 
 def _wrapped(builder: TileBuilder, to_byte: tile.CastOp) -> SSAValue:

@@ -117,5 +117,5 @@ class HivmEmitter(Emitter):
                     "-t hivm takes cce ops; add -p convert-tile-to-cce,cce-insert-flags",
                     place_of(function),
                 )
-            split_cores(function)
+        split_cores(module)
         output.write(write_hivm(module))

@@ -19,12 +19,13 @@ from tilepipe.lowering.analysis.effects import is_pure, written_buffers
 from tilepipe.lowering.analysis.plan import LoopPlan
 from tilepipe.lowering.annotations import numbers_of
 from tilepipe.lowering.branches import SplitLoadsFromBranches, is_guarded_result
+from tilepipe.lowering.history import run
 from tilepipe.lowering.pipeliner import outline_loops
 from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
 from tilepipe.lowering.scheduler import ScheduleLoop
-from tilepipe.targets.cce.narrowing import SkipCasts
 from tilepipe.targets.cce.handoffs import stagger
+from tilepipe.targets.cce.narrowing import SkipCasts
 from tilepipe.targets.cce.sums import keep_sums_in_cube, start_sums_from_zero
 from tilepipe.targets.summary import note
 
@@ -34,17 +35,17 @@ def prepare(module: ModuleOp, default_depth: int) -> None:
         raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
     apply_pattern(FuseAddIntoProduct(), module)
     apply_pattern(SkipCasts(), module)
-    dce(module)
+    run(dce, module)
     apply_pattern(SplitLoadsFromBranches(), module)
     for branch in ops_of(module, scf.IfOp):
         _hoist_offsets(branch)
     for loop in pipelined_loops(module):
         if _only_feeds_cube(loop):
             _leave_to_l0(loop)
-    start_sums_from_zero(module)
+    run(start_sums_from_zero, module)
     for function in ops_of(module, func.FuncOp):
-        keep_sums_in_cube(function)
-    outline_loops(module)
+        run(keep_sums_in_cube, function)
+    run(outline_loops, module)
     given = {block for block in ops_of(module, pipe.BlockOp) if block.stage is not None}
     apply_pattern(ScheduleLoop(default_depth), module)
     for loop in pipelined_loops(module):

@@ -39,14 +39,14 @@ Copies = list[dict[SSAValue, SSAValue]]
 
 def interleave_threads(root: Operation) -> None:
     for loop in list(root.walk(region_first=True)):
-        if isinstance(loop, scf.ForOp) and cce.VIRTUAL_THREADS in loop.attributes:
-            if (count := _take_count(loop)) > 1:
-                _check_independent(loop, count)
-                _interleave(loop, count)
+        if isinstance(loop, scf.ForOp) and (count := _take_count(loop)) > 1:
+            _check_independent(loop, count)
+            _interleave(loop, count)
 
 
 def _take_count(loop: scf.ForOp) -> int:
-    count = loop.attributes.pop(cce.VIRTUAL_THREADS)
+    if (count := loop.attributes.pop(cce.VIRTUAL_THREADS, None)) is None:
+        return 1
     if not isinstance(count, IntegerAttr) or not 1 <= count.value.data <= MAX_THREADS:
         shown = count.value.data if isinstance(count, IntegerAttr) else count
         raise ScheduleError(
@@ -76,13 +76,13 @@ def _check_independent(loop: scf.ForOp, count: int) -> None:
                 is_promised = isinstance(root, BlockArgument) and cce.BLOCKS in loop.attributes
                 shared += [] if is_private or is_promised else [(op, touch.writes, root, part)]
     for (a, a_writes, root, first), (b, b_writes, other, second) in product(shared, shared):
-        if root is other and (a_writes or b_writes):
-            if (distance := overlap.carried_distance(first, second) or count) < count:
-                raise refuse(
-                    f"{describe_op(b)} must follow {describe_op(a)} on {describe_root(root)}, "
-                    f"{distance} iteration{'s' * (distance > 1)} later",
-                    "allocate that inside the loop, or use fewer threads",
-                )
+        conflict = root is other and (a_writes or b_writes)
+        if conflict and (distance := overlap.carried_distance(first, second) or count) < count:
+            raise refuse(
+                f"{describe_op(b)} must follow {describe_op(a)} on {describe_root(root)}, "
+                f"{distance} iteration{'s' * (distance > 1)} later",
+                "allocate that inside the loop, or use fewer threads",
+            )
 
 
 def _interleave(loop: scf.ForOp, count: int) -> None:

@@ -224,7 +224,10 @@ class VectorUnit:
         whole = Tile.of(rows, rows.shape)
         for start in range(0, size, _STRETCH):
             count = min(_STRETCH, size - start)
-            first, last = (buffers.view(replace(whole, offsets=(row, 0), part=(1, 8)), [8]) for row in (0, count - 1))
+            first, last = (
+                buffers.view(replace(whole, offsets=(row, 0), part=(1, 8)), [8])
+                for row in (0, count - 1)
+            )
             column, sums = (
                 buffers.reshaped(buffers.sliced(view, [start], (count,)), (count, 1))
                 for view in (line, self._view(result, source.own))

@@ -69,7 +69,7 @@ class CceVariant(Variant[CceProgram]):
         return [
             f"{program.entry} for {chip.chip}: cce back end, {self._cores} {units}",
             *program.schedule,
-            *program.memory,
+            *(program.memory_plan.report() if program.memory_plan else ()),
             "sets of flags in the code: "
             + ", ".join(f"{n} {pair}" for pair, n in sorted(pairs.items())),
         ]

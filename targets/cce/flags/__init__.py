@@ -28,7 +28,11 @@ def insert_flags(function: func.FuncOp) -> list[scf.ForOp]:
         if len(cores) > 1 or not isinstance(op, cce.CrossOp):
             Rewriter.erase_op(op)
     dce(function)  # type: ignore[arg-type]
-    plan = Synchronisation(function)
-    allocate_ids(plan.levels)
+    # A flag that stays up between the runs of its loop lets them overlap, but keeps its id.
+    for hoists in (True, False):
+        plan = Synchronisation(function, hoists=hoists)
+        flags = (flag for level in plan.levels for flag in level.flags)
+        if allocate_ids(plan.levels) or not any(flag.hoisted_to for flag in flags):
+            break
     emit(plan, cores)
     return [level.loop for level in plan.levels if level.is_cramped and level.loop is not None]

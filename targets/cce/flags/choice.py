@@ -24,7 +24,8 @@ _FRACTALS_THAT_NEED_NO_BARRIER = 10
 
 
 class Synchronisation:
-    def __init__(self, function: Operation) -> None:
+    def __init__(self, function: Operation, *, hoists: bool) -> None:
+        self._hoists = hoists
         self.function, self.around = function, lay_out(function)
         self.levels: list[Level] = []
         """Innermost first."""
@@ -40,10 +41,15 @@ class Synchronisation:
         for loop in loops:
             inner = Level(loop.body.block, loop, self.around[loop], level)
             taken |= self._synchronise(inner)
+            carried = [flag for flag in inner.flags if flag.distance and not flag.guards_l0]
+            if self._hoists and level.loop and all(flag.width == 1 for flag in carried):
+                for flag in carried:
+                    flag.hoisted_to = level.ancestry()[-2]
             level.inner += [*inner.flags, *inner.inner]
             if level.loop is not None or loop is not loops[-1]:
-                for flag in [flag for flag in inner.flags if flag.distance and flag.width]:
-                    _answer(flag)
+                for flag in (*inner.flags, *inner.inner):
+                    if flag.distance and flag.width and flag.home is inner:
+                        _answer(flag)
         level.refresh()
 
         span = range(level.around.at, level.around.drain)
@@ -125,7 +131,7 @@ def _waiter(hazard: Hazard) -> Engine:
 
 def _answer(flag: Flag) -> None:
     """After its loop, tell the pipe that sets `flag` that the last wait is over."""
-    level, around = flag.level.parent, flag.level.around
+    level, around = flag.home.parent, flag.home.around
     assert level is not None
     target, source = flag.pair
     if flag.crosses_cores:
@@ -133,9 +139,7 @@ def _answer(flag: Flag) -> None:
     if not any(
         (other.pair, other.start) == ((source, target), around.answer) for other in level.flags
     ):
-        level.add(
-            Flag(source, target, around.answer, around.answered, 0, level, flag.level.outside)
-        )
+        level.add(Flag(source, target, around.answer, around.answered, 0, level, flag.home.outside))
 
 
 def _may_set_again(flag: Flag, level: Level, iterations: int) -> bool:
@@ -153,11 +157,12 @@ def _measure(level: Level) -> None:
 
 def _check_inner_flags(level: Level) -> None:
     """The next iteration sets them again."""
-    for flag in level.inner:
-        if flag.width and not _may_set_again(flag, level, 1) and flag.level.parent is level:
+    flags = [flag for flag in level.inner if flag.width and flag.hoisted_to is None]
+    for flag in flags:
+        if flag.level.parent is level and not _may_set_again(flag, level, 1):
             _answer(flag)
-    for flag in level.inner:
-        if flag.width and not _may_set_again(flag, level, 1):
+    for flag in flags:
+        if not _may_set_again(flag, level, 1):
             flag.width = None
     _measure(level)
 
@@ -165,7 +170,7 @@ def _check_inner_flags(level: Level) -> None:
 def _own_ids(level: Level) -> list[Flag]:
     """The flags that cannot take turns with others at an id."""
     flags = (flag for flag in level.flags if not flag.crosses_cores)
-    return [flag for flag in flags if flag.width and (flag.distance or flag.width > 1)]
+    return [flag for flag in flags if flag.width and flag.is_always_live(level)]
 
 
 def _demand(level: Level) -> Counter[Pair]:

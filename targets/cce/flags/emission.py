@@ -71,7 +71,7 @@ def _ops_of(level: Level) -> Iterator[tuple[int, Operation, bool]]:
     for flag in level.flags:
         distance, is_own = flag.distance, not flag.is_answer
         if flag.id is None:
-            for position in (flag.end, *([level.around.drain] if distance else [])):
+            for position in (flag.end, *([flag.home.around.drain] if distance else [])):
                 key = (position, flag.pair if flag.crosses_cores else frozenset(flag.pair))
                 if key not in meetings:
                     meetings.add(key)
@@ -82,9 +82,9 @@ def _ops_of(level: Level) -> Iterator[tuple[int, Operation, bool]]:
         yield flag.start, _set(flag, flag.id, slot(distance % width, width)), is_own
         yield flag.end, _wait(flag, flag.id, slot(0, width)), is_own
         for early in range(distance):
-            yield level.around.at, _set(flag, flag.id, early % width), False
+            yield flag.home.around.at, _set(flag, flag.id, early % width), False
             last = early if distance == width else slot(early, width, True)
-            yield level.around.drain, _wait(flag, flag.id, last), False
+            yield flag.home.around.drain, _wait(flag, flag.id, last), False
 
 
 def _id(id: int, slot: Index) -> tuple[int, SSAValue | None]:

@@ -14,8 +14,8 @@ CROSS_MEETING = cce.CROSS_IDS - 2
 """The same for two cores. They take the next id too."""
 
 
-def allocate_ids(levels: Sequence[Level]) -> None:
-    """Inner loops come first, so it is outside them that flags go without."""
+def allocate_ids(levels: Sequence[Level]) -> bool:
+    """Gives whether all got one. Inner loops come first, so others go without."""
     groups: dict[object, list[Flag]] = defaultdict(list)
     for level in sorted(levels, key=lambda level: -len(level.ancestry())):
         for flag in sorted(level.flags, key=lambda flag: (-(flag.width or 0), flag.start)):
@@ -26,6 +26,7 @@ def allocate_ids(levels: Sequence[Level]) -> None:
             _colour(flags, fewer)
         for flag in flags:
             flag.level.is_cramped |= flag.id is None and (flag.width or 0) > 1
+    return all(flag.id is not None for flags in groups.values() for flag in flags)
 
 
 def _colour(flags: Sequence[Flag], count: int) -> bool:
@@ -49,9 +50,7 @@ def _colour(flags: Sequence[Flag], count: int) -> bool:
 
 def _take_turns(a: Flag, b: Flag) -> bool:
     common = [level for level in a.level.ancestry() if level in b.level.ancestry()]
-    if a.source.core != b.source.core or any(
-        flag.level is common[0] and (flag.distance or flag.width != 1) for flag in (a, b)
-    ):
+    if a.source.core != b.source.core or any(flag.is_always_live(common[0]) for flag in (a, b)):
         return False
     for level in common:
         (first_set, first_wait), (second_set, second_wait) = sorted(

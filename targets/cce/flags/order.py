@@ -72,6 +72,8 @@ class Link(NamedTuple):
     scope: Block
     flag: Flag
     survives_export: bool
+    skips_ahead: bool = False
+    """It ends in whichever iteration next runs `scope`."""
 
 
 @dataclass(eq=False)
@@ -86,6 +88,8 @@ class Flag:
     scope: Block
     """Where it always runs: the level's body, or for an answer, beside the loop that it follows."""
     awaited_in: Block | None = None
+    hoisted_to: Level | None = None
+    """The outer loop that its first set and last wait stand around, if not around its own."""
     width: int | None = 1
     """After how many iterations it may be set again. None: that is not proved."""
     id: int | None = None
@@ -100,17 +104,34 @@ class Flag:
         return self.source.core != self.target.core
 
     @property
+    def guards_l0(self) -> bool:
+        return {self.source.pipe, self.target.pipe} == _L0_PIPES
+
+    @property
     def pair(self) -> tuple[Engine, Engine]:
         return self.source, self.target
 
+    @property
+    def home(self) -> Level:
+        return self.hoisted_to or self.level
+
+    def is_always_live(self, level: Level) -> bool:
+        """Whether it may be up at any point of an iteration of `level`."""
+        if level is self.level:
+            return bool(self.distance) or self.width != 1
+        return self.hoisted_to is not None and level.loop is not None
+
     def links(self, level: Level) -> Iterator[Link]:
         """As `level`, which is its own or one around that, sees it."""
+        # Huawei's mmadL1 orders L0A and L0B by itself, so the others cannot rely on these flags.
+        is_kept = not self.guards_l0
         spans = [(self.start, self.end, self.distance, self.scope)]
         if self.distance and level is not self.level:
-            around, outside = self.level.around, self.level.outside
+            if self.is_always_live(level):
+                yield Link(self.start, self.end, 1, *self.pair, self.scope, self, is_kept, True)
+                return
+            around, outside = self.home.around, self.home.outside
             spans = [(self.start, around.drain, 0, outside), (around.at, self.end, 0, outside)]
-        # Huawei's mmadL1 orders L0A and L0B by itself, so the others cannot rely on these flags.
-        is_kept = {self.source.pipe, self.target.pipe} != _L0_PIPES
         for start, end, distance, scope in spans:
             yield Link(start, end, distance, *self.pair, scope, self, is_kept)
         if not is_kept and self.source.pipe == "MTE1" and self.awaited_in and not self.distance:
@@ -120,7 +141,7 @@ class Flag:
         """Its first set and last wait in one iteration of `level`."""
         start, end, scope = self.start, self.end, self.scope
         if self.distance and level is not self.level:
-            start, end, scope = self.level.around.at, self.level.around.drain, self.level.outside
+            start, end, scope = self.home.around.at, self.home.around.drain, self.home.outside
         return Point(self.source, start, running(scope)), Point(self.target, end, running(scope))
 
 
@@ -182,6 +203,10 @@ class Level:
                 if (now := iteration * ITERATION + link.start) > goal:
                     break
                 then = (iteration + link.distance) * ITERATION + link.end
+                if link.skips_ahead:
+                    if iteration or not distance or link.scope not in second.inside:
+                        continue
+                    then = distance * ITERATION + link.end
                 if (
                     then > goal
                     or min(reached.get(link.source, goal), issuing.get(link.source.core, goal))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from tilepipe.errors import Error, RaceError
 from tilepipe.sim.cce.memory import BLOCK, Memory, whole_array
-from tilepipe.sim.cce.pipes import Core, History, new_flags
+from tilepipe.sim.cce.pipes import Core, Event, History, new_flags
 from tilepipe.sim.cce.program import SPACES, Program, Thread
 from tilepipe.sim.cce.reading import functions_in
 
@@ -28,6 +28,8 @@ class Run:
     """The share of those cycles in which each pipe worked. In a pair, keys are like "cube M"."""
     early_sets: int = 0
     """Sets that might have come before the wait for the last one, if those were tolerated."""
+    trace: Sequence[Event] = field(default=(), repr=False, compare=False)
+    """The first few thousand events of each of those cores."""
 
     def __str__(self) -> str:
         shares = ", ".join(f"{pipe} {share:.0%}" for pipe, share in self.utilisation.items())
@@ -65,7 +67,7 @@ def simulate(
     extras = [workspace.view(np.dtype(np.uint8), 0, [workspace.size], [1])] if per_core else []
     bound = [_bind(program, values, extras) for program in programs]
     memories = {scope: Memory(scope, capacities[scope], BLOCK) for scope in SPACES.values()}
-    runs = []
+    last: list[Core] = []
     with np.errstate(all="ignore"):
         for number in range(cores):
             flags = new_flags()
@@ -74,12 +76,11 @@ def simulate(
                 for program, known in zip(programs, bound)
             ]
             _run_together(programs, threads)
-            runs.append(_figures([thread.core for thread in threads]))
+            last = max([thread.core for thread in threads], last, key=_cycles)
             history.since = len(history.stamps) - 1
             for memory in memories.values():
                 memory.forget()
-    cycles, utilisation = max(runs, key=lambda run: run[0])
-    return Run(round(cycles), utilisation, history.early_sets)
+    return _figures(last, history.early_sets)
 
 
 def _value(name: str, value: Any, is_written: bool) -> Any:
@@ -98,7 +99,7 @@ def _bind(program: Program, values: Sequence[Any], extras: Sequence[Any]) -> dic
 
 def _run_together(programs: Sequence[Program], threads: Sequence[Thread]) -> None:
     pairs = list(zip(programs, threads))
-    while any([program.run(thread) | thread.core.advance() for program, thread in pairs]):
+    while sum(program.run(thread) | thread.core.advance() for program, thread in pairs):
         pass
     if not all(program.has_ended(thread) for program, thread in pairs):
         stuck = [line for thread in threads for line in thread.core.stuck()]
@@ -109,7 +110,16 @@ def _run_together(programs: Sequence[Program], threads: Sequence[Thread]) -> Non
             raise statement.error(message, RaceError)
 
 
-def _figures(cores: Sequence[Core]) -> tuple[float, dict[str, float]]:
-    cycles = max(core.scalar.time for core in cores)
+def _cycles(cores: Sequence[Core]) -> float:
+    return max((core.scalar.time for core in cores), default=0)
+
+
+def _figures(cores: Sequence[Core], early_sets: int) -> Run:
+    def label(core: Core, pipe: str) -> str:
+        return f"{core.kind} {pipe}" if len(cores) > 1 else pipe
+
+    cycles = _cycles(cores)
     pipes = (pipe for core in cores for pipe in core.pipes.values() if pipe.busy)
-    return cycles, {f"{p.core.kind} " * (len(cores) > 1) + p.name: p.busy / cycles for p in pipes}
+    shares = {label(pipe.core, pipe.name): pipe.busy / cycles for pipe in pipes}
+    trace = [event._replace(pipe=label(core, event.pipe)) for core in cores for event in core.trace]
+    return Run(round(cycles), shares, early_sets, trace)

@@ -155,9 +155,9 @@ class View:
         if not self.data.size:
             return None
         for (pipe, other), stamps in memory.latest.items():
-            if other in _CONFLICTS[kind]:
-                if (latest := self.cells(stamps).max()) > max(clock[pipe], since):
-                    return other, int(latest)
+            known = max(clock[pipe], since)
+            if other in _CONFLICTS[kind] and (latest := self.cells(stamps).max()) > known:
+                return other, int(latest)
         for other, stamps in memory.first.items():
             if other in _CONFLICTS[kind] and (first := self.cells(stamps).min()) <= since:
                 return other, int(first)

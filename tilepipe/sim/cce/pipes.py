@@ -21,6 +21,7 @@ PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX", "issue")
 CORES = ("cube", "vector")
 
 _COUNTER_LIMIT = 15
+_TRACED = 5000
 
 
 class FlagName(NamedTuple):
@@ -31,6 +32,17 @@ class FlagName(NamedTuple):
 
     def __str__(self) -> str:
         return f"flag {self.id} from {self.source} to {self.target}"
+
+
+class Event(NamedTuple):
+    """An op at work on a pipe, or a wait that held the pipe up. Times are in cycles."""
+
+    pipe: str
+    start: float
+    end: float
+    op: str
+    line: int
+    is_wait: bool
 
 
 class Work(NamedTuple):
@@ -143,8 +155,15 @@ class Pipe:
             view.record((self.number, kind), stamp)
         work.run()
         self.last = stamp
+        self._trace(self.time + work.cycles, statement.name, statement, is_wait=False)
         self.time += work.cycles
         self.busy += work.cycles
+
+    def _trace(self, end: float, op: object, statement: Statement, *, is_wait: bool) -> None:
+        if len(self.core.trace) < _TRACED:
+            self.core.trace.append(
+                Event(self.name, self.time, end, str(op), statement.line, is_wait)
+            )
 
     def _set(self, name: FlagName, statement: Statement) -> None:
         flag, history, clock = self.core.flags[name], self.core.history, self.published()
@@ -166,6 +185,8 @@ class Pipe:
         if not flag.signals:
             return False
         time, clock, _ = flag.signals.popleft()
+        if time > self.time:
+            self._trace(time, name, statement, is_wait=True)
         self.time, self.clock = max(self.time, time), list(map(max, self.clock, clock))
         stamp = self.core.history.stamp(self, statement)
         if self.name == "S":
@@ -185,6 +206,7 @@ class Core:
         self.pipes = {name: Pipe(name, self) for name in PIPES[:-1]}
         self.scalar = self.pipes["S"]
         self.is_backed_up = False
+        self.trace: list[Event] = []
 
     def issue(self, name: str, instruction: Instruction, statement: Statement) -> None:
         pipe, scalar = self.pipes[name], self.scalar
@@ -197,7 +219,7 @@ class Core:
 
     def advance(self) -> bool:
         moved = False
-        while any([pipe.advance() for pipe in self.pipes.values() if pipe.queue]):
+        while sum(pipe.advance() for pipe in self.pipes.values() if pipe.queue):
             moved = True
         self.is_backed_up = any(pipe.queue for pipe in self.pipes.values())
         return moved

@@ -90,7 +90,7 @@ class Program:
                     self._steps.append((_assign(yielded_to, op.operands), op))
                 elif op.name.removeprefix("hivm.hir.") not in _NO_EFFECT:
                     self._steps.append((self._step(op), op))
-            except (KeyError, ValueError, TypeError, IndexError):
+            except (KeyError, ValueError, TypeError, IndexError, SyntaxError):
                 raise op.error("the simulator cannot read this") from None
 
     def _add_for(self, op: Statement) -> None:

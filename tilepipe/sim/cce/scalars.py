@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import ast
 import operator
 import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from xdsl.context import Context
-from xdsl.dialects.builtin import AffineMapAttr
-from xdsl.parser import Parser
 
 from tilepipe.sim.cce.reading import Statement, dtype_named
 from tilepipe.sim.ir.arithmetic import _FLOAT, _SIGNED, wrap
 
 _ORDERINGS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _INTEGER = _SIGNED | {"remui": operator.mod, "divui": operator.floordiv}
+_AFFINE = {
+    ast.Add: _INTEGER["addi"],
+    ast.Sub: _INTEGER["subi"],
+    ast.Mult: _INTEGER["muli"],
+    ast.FloorDiv: _INTEGER["floordivsi"],
+    ast.MatMult: _INTEGER["ceildivsi"],
+    ast.Mod: _INTEGER["remui"],
+}
 
 
 def _bits(type_: str) -> int:
@@ -42,15 +48,28 @@ def _constant(statement: Statement) -> Any:
     return dtype.type(float(text))
 
 
+def _affine(statement: Statement) -> Callable[..., int]:
+    """Huawei's passes multiply symbols, which xDSL's affine maps cannot."""
+    head, _, body = (statement.find(r"affine_map<(.*?-> .*\))>") or "").partition("->")
+    for word, sign in (("floordiv", "//"), ("ceildiv", "@"), ("mod", "%")):
+        body = body.replace(word, sign)
+    names, tree = re.findall(r"\w+", head), ast.parse(body.strip(), mode="eval").body
+
+    def evaluate(node: Any, values: dict[str, int]) -> Any:
+        if isinstance(node, ast.BinOp):
+            return _AFFINE[type(node.op)](evaluate(node.left, values), evaluate(node.right, values))
+        if isinstance(node, ast.UnaryOp):
+            return -evaluate(node.operand, values)
+        return values[node.id] if isinstance(node, ast.Name) else node.value
+
+    return lambda *values: int(evaluate(tree, dict(zip(names, values))))
+
+
 def meaning_of(statement: Statement) -> Callable[..., Any] | None:
     """A function of its operands, if it is scalar arithmetic."""
     name, type_ = statement.name.partition(".")[2], statement.last_type
     if statement.name == "affine.apply":
-        text = statement.find(r"(affine_map<.*>)") or ""
-        attribute = Parser(Context(), text).parse_attribute()
-        assert isinstance(attribute, AffineMapAttr)
-        dims = attribute.data.num_dims
-        return lambda *values: attribute.data.eval(values[:dims], values[dims:])[0]
+        return _affine(statement)
     if not statement.name.startswith(("arith.", "math.")):
         return None
     if name == "constant":
