@@ -131,6 +131,7 @@ static CUcontext stream_contexts[1000];
 IGNORE(cuDevicePrimaryCtxRelease, CUdevice device)
 IGNORE(cuStreamDestroy, CUstream stream)
 IGNORE(cuEventDestroy, CUevent event)
+IGNORE(cuThreadExchangeStreamCaptureMode, CUstreamCaptureMode *mode)
 CUresult cuCtxGetStreamPriorityRange(int *least, int *most) { return *least = 0, GIVE(most, -5); }
 CUresult cuStreamGetCtx(CUstream s, CUcontext *context) { return GIVE(context, stream_contexts[(long)s] ?: current); }
 CUresult cuEventQuery(CUevent event) { return fault ?: is_stalled ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS; }

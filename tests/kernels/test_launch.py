@@ -44,7 +44,8 @@ c = OnDevice(3 << 20, (100, 72))
 def on_mock(tmp_path_factory):
     if not shutil.which("gcc") or not Path(sysconfig.get_path("include"), "Python.h").exists():
         pytest.skip("Triton's launcher needs a C compiler and Python's headers")
-    folder = tmp_path_factory.mktemp("driver")
+    # One folder for all modules, so that Triton builds its launcher once.
+    (folder := tmp_path_factory.getbasetemp() / "driver").mkdir(exist_ok=True)
     headers = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/include"
     source = Path(__file__).with_name("mock_cuda.c")
     flags = ["-shared", "-fPIC", "-w", f"-I{headers}", "-Wl,-soname,libcuda.so.1"]
@@ -177,3 +178,43 @@ for n in (3, 0, 2**22, 2):
     assert "by zero" in log[1]
     assert "masked.py:6: with these arguments this can give 4,294,967,296" in log[2]
     assert log[3] == "load other" and log[4].startswith("launch grid 65536 ")
+
+
+def test_a_kernel_that_names_its_device_runs_on_no_other(on_mock, tmp_path):
+    (tmp_path / "pinned.py").write_text("""import tilepipe as tp
+
+@tp.kernel
+def pinned(x, out):
+    for i in tp.grid(1):
+        tp.store(out, (0,), tp.load(x, (0,), (64,), scope=tp.VirtualDevice("cuda:1")))
+""")
+    log = on_mock(
+        f"""
+sys.path.insert(0, {str(tmp_path)!r})
+from pinned import pinned
+here, there = ([OnDevice((gpu << 32) + (n << 20), (64,)) for n in (1, 2)] for gpu in (0, 1))
+for kernel in (pinned, pinned.compile(*there)):
+    try:
+        kernel(*here)
+    except tp.Error as error:
+        print(error, flush=True)
+    kernel(*there)
+""",
+        MOCK_GPUS="2",
+    )
+    assert [line.split()[0] for line in log] == ["a", "load", "launch"] * 2
+    assert "on device 1, and the arrays are on device 0" in log[0]
+
+
+def test_a_specialised_block_counts_its_loading_warps(on_mock):
+    log = on_mock("""
+sys.modules["cuda.core"] = None
+k = matmul.compile(a, b, c, warp_specialize=True, **SMALL)
+k(a, b, c)
+view, fit = k.attributes, k.occupancy()
+print(view.max_threads_per_block, view.dynamic_shared_size_bytes, view.num_regs)
+print(fit.warps_per_sm // fit.blocks_per_sm, fit.limits["registers"])
+""")
+    threads, shared, registers = map(int, log[-2].split())
+    assert threads == 256 and f" threads {threads} shared {shared} " in log[-3]
+    assert log[-1] == f"8 {65536 // (threads * -(-registers // 8) * 8)}"

@@ -43,6 +43,8 @@ class Engine:
         self._failures = Failures()
         self._busy: dict[Lane, None] = {}
         """The lanes with commands that no wait has covered."""
+        self._staffed: set[Lane] = set()
+        """The lanes that have a thread."""
         with LOCK:
             _engines.add(self)
 
@@ -99,7 +101,7 @@ class Engine:
         self.flush(upto)
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with LOCK:
-            if any(lane.worker is threading.current_thread() for lane in self._busy):
+            if any(lane.worker is threading.current_thread() for lane in self._staffed):
                 raise Error("a command cannot wait; use queue.wait_event before it")
             for lane, count in upto.items():
                 while lane.ended < count:
@@ -135,6 +137,7 @@ class Engine:
             if lane.worker is not None:
                 return
             lane.worker = threading.current_thread()
+            self._staffed.add(lane)
         while self._advance(lane):
             pass
 
@@ -153,6 +156,7 @@ class Engine:
                 woken = self._changed.wait(_POLL_SECONDS if is_flying else _LINGER_SECONDS)
                 if not woken and lane.ended >= lane.flushed:
                     lane.worker = None
+                    self._staffed.remove(lane)
                 return lane.worker is not None
             command = lane.running = lane.command(lane.submitted + 1)
             runs = command.number > lane.cancelled and not self._failures.skips(command)
@@ -215,7 +219,9 @@ class Engine:
                     message = f"it {why}, so the fork left it to the parent; wait() before forking"
                     self._failures.add(command, Error(message))
                     command.action, command.is_private = None, True
-            lane.worker, lane.running, lane.flushed = None, None, lane.submitted
+            lane.running, lane.flushed = None, lane.submitted
+        while self._staffed:
+            self._staffed.pop().worker = None
 
     def _shut_down(self) -> None:
         """A running kernel must end before the interpreter frees its arrays."""
@@ -228,10 +234,12 @@ class Engine:
                 and command is not lane.running
                 and command.action is not None
             ]
-            self.cancel(now := self.now())
-        try:
-            self.wait(now)
-        except Error as error:
+            for lane, count in (now := self.now()).items():
+                lane.cancelled = count
+            while any(lane.running for lane in now):
+                self._changed.wait(_POLL_SECONDS)
+            error = self._failures.take(now, now)
+        if error is not None:
             warnings.warn(f"no wait() reported this error:\n{error}", stacklevel=1)
         if unbegun:
             message = f"{unbegun[0]} never ran, because the program ended with no wait() for it"

@@ -11,13 +11,23 @@ from tilepipe.errors import CapacityError
 class Memory:
     def __init__(self, driver: Driver, limit: int) -> None:
         self._driver, self.limit = driver, limit
-        self.used = self.peak = 0
+        self._used = self.peak = 0
+        self.freed: list[int] = []
+        """Sizes still to take off. A finalizer may run in any thread, so it takes no lock."""
+
+    @property
+    def used(self) -> int:
+        with LOCK:
+            while self.freed:
+                self._used -= self.freed.pop()
+            return self._used
 
     def allocate(self, size: int) -> Allocation:
         with LOCK:
             if size > self.limit - self.used:
                 raise self._full(size, f"of the {self.limit:,} bytes that it may use")
             allocation = Allocation(self, size)
+            self._used += size
         try:
             allocation.address, allocation.keeper = self._driver.allocate(size)
         except MemoryError:
@@ -41,10 +51,8 @@ class Allocation:
     keeper: object
 
     def __init__(self, memory: Memory, size: int) -> None:
-        self._memory, self._size, self._lock = memory, size, LOCK
+        self._memory, self._size = memory, size
         self.history = History()
-        memory.used += size
 
     def __del__(self) -> None:
-        with self._lock:
-            self._memory.used -= self._size
+        self._memory.freed.append(self._size)

@@ -140,9 +140,8 @@ class GpuVariant(Variant[GpuProgram]):
             launcher = self.launcher_on(device)
             stream = devices.launch_stream(device, arrays)
             launcher.launch(list(arguments.values()), stream)
-            # A runtime's queues follow the default stream, and no other.
-            if stream and any(array.resident is not None for array in arrays.values()):
-                cuda.synchronize(stream)
+            if any(array.resident is not None for array in arrays.values()):
+                cuda.synchronize(stream)  # Their runtime knows nothing of this launch.
 
     def launcher_on(self, device: devices.Device) -> Launcher:
         """The device must be active."""
