@@ -34,7 +34,7 @@ warnings.simplefilter("error", tp.RaceWarning)
 def variable(name):
     return ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), name)
 def section(name):
-    print("==", name, flush=True)
+    print("##", name, flush=True)
 def refusal(function):
     try:
         function()
@@ -108,7 +108,7 @@ assert (host == 1).all() and variable("live_allocations").value == 3
 @pytest.fixture(scope="module")
 def log(on_mock):  # noqa: F811
     text = "\n".join(on_mock(PRELUDE + PROGRAM, MOCK_GPUS="2"))
-    return {part.split()[0]: part.splitlines()[1:] for part in text.split("== ")[1:]}
+    return {part.split()[0]: part.splitlines()[1:] for part in text.split("## ")[1:]}
 
 
 def having(word, lines):
