@@ -36,6 +36,8 @@ def grid_loops(function: func.FuncOp) -> list[scf.ParallelOp]:
     loops: list[scf.ParallelOp] = []
     block = function.body.block
     while (loop := _only_work_in(block, written)) and _launch_code(function, [loop]) is not None:
+        if loops and any(isinstance(op, scf.ForOp) for op in block.ops):
+            break  # Each of the inner loop's iterations would repeat all that work.
         loops.append(loop)
         block = loop.body.block
     return loops

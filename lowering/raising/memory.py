@@ -39,7 +39,7 @@ class Memory:
         self.writes: dict[SSAValue, list[SSAValue]] = {}
         """Everything but constants that was put in each allocation."""
         self._scopes: dict[SSAValue, str | None] = {}
-        """Of the first buffer that held each value."""
+        """Of the first buffer that held each loaded tile."""
         self._padded: dict[SSAValue, _Padded] = {}
 
     def limits(self, view: View) -> list[int]:
@@ -154,9 +154,8 @@ class Memory:
         values, state = self._values, self._control.state
         value = values.cast(value, getattr(buffer.cell_type, "element_type", buffer.cell_type))
         box = [view.axes[axis] for axis in buffer.tiled]
-        if self._scopes.setdefault(value, scope := scope_of(buffer.allocation)) != scope and (
-            scope is not None and isinstance(value.owner, tile.LoadOp)
-        ):
+        scope = scope_of(buffer.allocation)
+        if scope not in (None, self._scopes.get(value, scope)):
             # A move from one scope to another is work, which has its place in the schedule.
             shape = tile.shape_of(value)
             value = values.result(tile.SliceOp(value, [values.value(0)] * len(shape), shape))
@@ -167,9 +166,16 @@ class Memory:
                 new = values.merge(condition, new, old)
             state[cell] = new
             written = self._padded[new].inner if new in self._padded else new
+            if isinstance(written.owner, tile.LoadOp):
+                self._scopes.setdefault(written, scope)
             if number_in(written) is None:
                 written.name_hint = written.name_hint or buffer.allocation.name_hint
                 self.writes.setdefault(buffer.allocation, []).append(written)
+
+    def _fresh_load(self, value: SSAValue) -> tile.LoadOp | None:
+        """Until a buffer holds a loaded tile, its size and its fill are free to choose."""
+        is_fresh = value not in self._scopes
+        return value.owner if is_fresh and isinstance(value.owner, tile.LoadOp) else None
 
     def _place(self, value: SSAValue, box: Sequence[Axis], shape: Sequence[int]) -> SSAValue:
         """A tile of a cell's shape, with `value` in `box` and junk around it."""
@@ -178,7 +184,7 @@ class Memory:
             return values.broadcast(values.number(number, tile.element_of(value)), shape)
         if tile.is_tile(value):
             spread = [(axis, extent) for axis, extent in zip(box, shape) if axis.is_spread]
-            if isinstance(load := value.owner, tile.LoadOp) and all(map(_is_from_start, box)):
+            if (load := self._fresh_load(value)) and all(map(_is_from_start, box)):
                 value = self.arrays.reload(load, [extent for _, extent in spread], load.fill)
             for place, (axis, extent) in enumerate(spread):
                 if not _is_from_start(axis) or extent != tile.shape_of(value)[place]:
@@ -197,7 +203,7 @@ class Memory:
         assert old is not None
         if all(map(_is_from_start, box)) and (number := number_in(old)) is not None:
             sizes, element = [axis.size for axis in box], tile.element_of(placed)
-            if isinstance(load := placed.owner, tile.LoadOp) and all(
+            if (load := self._fresh_load(placed)) and all(
                 self.arrays.ends_in(placed, axis, size, None) for axis, size in enumerate(sizes)
             ):
                 return self.arrays.reload(load, shape, _fill(number, element))

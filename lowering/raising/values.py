@@ -246,7 +246,5 @@ class Values(FoldingBuilder):
 def _holds(element: Attribute, number: float) -> bool:
     """Whether a constant converts without a question of rounding or range."""
     if isinstance(element, AnyFloat):
-        if isinstance(number, float) and (element == f32 or not math.isfinite(number)):
-            return True
-        return abs(number) <= 256 and number == int(number)
+        return math.isnan(number) or FloatAttr(float(number), element).value.data == number
     return isinstance(number, int) and (element in (i32, INDEX) or 0 <= number <= 127)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from xdsl.dialects import arith, builtin, func, linalg
 from xdsl.parser import Parser
 
 import tilepipe as tp
-from tests.importing import corpus
+from tests.importing import corpus, test_arithmetic
 from tests.importing.programs import arrays_for, function
 from tests.pipeliner.loops import schedule
 from tests.support import A100, H100, MI300X, ROOT, product, run_command
@@ -20,7 +19,7 @@ from tilepipe.dialects import parse, verify
 from tilepipe.lowering.raising.values import Values
 from tilepipe.sim.gpu import simulate
 
-pytestmark = pytest.mark.triton
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::tilepipe.PerformanceWarning")]
 needs_mlir = pytest.mark.skipif(not shutil.which("mlir-opt"), reason="mlir-opt is not installed")
 
 TWO_STAGES = (ROOT / "examples/two_stages.mlir").read_text()
@@ -33,12 +32,6 @@ SPELLINGS = {
         "}\n  func.return", "} {mapping = [#gpu.thread<x>]}\n  func.return"
     ),
 }
-
-
-def quietly(*args, **options):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", tp.PerformanceWarning)
-        return tp.compile(*args, **options)
 
 
 @pytest.mark.parametrize(
@@ -76,10 +69,8 @@ def test_shared_buffers_become_asynchronous_rings(target, engine):
         a, b, c = arrays_for(MATMUL, (70, depth), (depth, columns), (70, columns + 8))
         wanted = c.copy()
         wanted[:, :columns] = product(a, b, np.float32)
-        if depth:
-            kernel.simulate(a, b, c)
-        else:
-            quietly(MATMUL, a, b, c, target="llvm")(a, b, c)
+        # Empty arrays have a variant without asynchronous copies, which `strict` would refuse.
+        (kernel if depth else tp.compile(MATMUL, a, b, c, target=target)).simulate(a, b, c)
         np.testing.assert_array_equal(c, wanted)
 
 
@@ -169,20 +160,23 @@ def test_a_mixed_product_built_with_the_dialects_of_xdsl():
     tp.compile(Parser(context, text).parse_module(), target="llvm").check(*arrays_for(text))
 
 
+def test_wrapping_and_unsigned_scalars_on_the_cpu():
+    for text, arguments in list(test_arithmetic.cases(on_tiles=False))[3:5]:
+        tp.compile(text, target="llvm").check(*arguments)
+
+
 def test_check_compares_with_the_original(monkeypatch):
     apply = Values.apply
     monkeypatch.setattr(
         Values, "apply", lambda v, name, *x: apply(v, name.replace("mul", "add"), *x)
     )
     with pytest.raises(tp.Error, match="differs"):
-        quietly(TWO_STAGES, target="llvm").check(*arrays_for(TWO_STAGES))
+        tp.compile(TWO_STAGES, target="llvm").check(*arrays_for(TWO_STAGES))
 
 
 def test_other_layouts_are_taken_and_other_shapes_refused():
-    kernel, (a, c) = quietly(TWO_STAGES, target="llvm"), arrays_for(TWO_STAGES)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", tp.PerformanceWarning)
-        kernel(a.T, C=c[::-1])
+    kernel, (a, c) = tp.compile(TWO_STAGES, target="llvm"), arrays_for(TWO_STAGES)
+    kernel(a.T, C=c[::-1])
     assert (c[::-1] == a.T * 2 + 1).all()
     for call in (kernel, kernel.simulate, lambda *x: tp.compile(TWO_STAGES, *x, target="llvm")):
         with pytest.raises(
@@ -209,7 +203,7 @@ def test_choosing_the_function_and_the_target():
         tp.compile(text, target="llvm")
     with pytest.raises(tp.Error, match="there is no target"):
         tp.compile(text, function="g")
-    kernel = quietly(f'module attributes {{vdev.target = "llvm"}} {{ {text} }}', function="g")
+    kernel = tp.compile(f'module attributes {{vdev.target = "llvm"}} {{ {text} }}', function="g")
     kernel.check(*(arrays := arrays_for(TWO_STAGES)))
     kernel(*arrays)
     assert (arrays[1] == arrays[0] * 3 + 1).all()
@@ -233,7 +227,7 @@ def test_mistakes(given, words):
         tp.compile(given, target=A100)
 
 
-@pytest.mark.parametrize("target", ["llvm", A100])
+@pytest.mark.parametrize("target", ["llvm", A100, "huawei/ascend-910b"])
 def test_random_loops(target):
     outcomes = [corpus.outcome(*corpus.random_case(seed), target=target) for seed in (1, 2, 4)]
     assert outcomes == ["equal"] * 3

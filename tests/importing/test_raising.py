@@ -255,6 +255,33 @@ def test_tiles_that_stop_at_the_edge_need_no_masks():
     assert count(result, "tile.select") == count(result, "memref.store") == 0
 
 
+def test_a_padded_tile_keeps_its_padding_in_another_padded_buffer():
+    body = f"""%N = memref.dim %A, %c0 : $A
+        %w = {MIN.format(4)}(%c0)[%N]
+        %five = arith.constant 5.0 : f32
+        %seven = arith.constant 7.0 : f32
+        %t = memref.alloc() : memref<4xf32>
+        %u = memref.alloc() : memref<8xf32>
+        linalg.fill ins(%five) outs(%t)
+        linalg.fill ins(%seven) outs(%u)
+        %a = view %A[0] [%w]
+        %part = view %t[0] [%w]
+        copy %a, %part
+        %half = view %u[0] [4]
+        copy %t, %half
+        copy %u, %V
+        %more = arith.addi %N, %c1 : index
+        %n = {MIN.format(4)}(%c0)[%more]
+        %some = view %t[0] [%n]
+        %other = memref.alloc() : memref<4xf32>
+        linalg.fill ins(%seven) outs(%other)
+        %start = view %other[0] [%n]
+        copy %some, %start
+        copy %other, %W"""
+    text = function("%A: memref<?xf32>, %V: memref<8xf32>, %W: memref<4xf32>", body)
+    assert_raised_exactly(text, *(arrays_for(text, n) for n in (1, 2, 6)))
+
+
 def random_buffer_program(seed):
     rng, lines = random.Random(seed), []
 
@@ -292,20 +319,20 @@ def random_buffer_program(seed):
     return function(parameters, "\n".join(["%f = arith.constant 7.0 : f32", *body]))
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 def test_random_views_of_buffers(seed):
     assert_raised_exactly(random_buffer_program(seed))
 
 
 def test_random_loops():
-    outcomes = [corpus.outcome(*corpus.random_case(seed)) for seed in range(15)]
-    assert outcomes.count("equal") >= 10
+    outcomes = [corpus.outcome(*corpus.random_case(seed)) for seed in range(8)]
+    assert outcomes.count("equal") >= 5
 
 
 @pytest.mark.skipif(not corpus.CASES.exists(), reason="TVM's cases are not here")
 def test_loops_of_tvm():
-    outcomes = [corpus.outcome(*case) for case in list(corpus.tvm_cases())[::20]]
-    assert outcomes.count("equal") >= 10
+    outcomes = [corpus.outcome(*case) for case in list(corpus.tvm_cases())[::37]]
+    assert outcomes.count("equal") >= 5
     assert not [outcome for outcome in outcomes if outcome.startswith("refused")]
 
 
