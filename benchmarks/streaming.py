@@ -21,11 +21,28 @@ import numpy as np
 import tilepipe as tp
 from benchmarks.configs import print_table
 from tilepipe import kernels
+from tilepipe.devices.drivers import Stream
 
 WIDTH, MIB = 256, 1 << 20
 ROWS_PER_MIB = MIB // (4 * WIDTH)
 WEIGHTS = np.random.default_rng(0).integers(-3, 4, (WIDTH, WIDTH)).astype(np.float32)
-TILES = {"bm": 64, "bn": 64, "bk": 32}
+TILES = {"bk": 32}
+LINK_BYTES_PER_SECOND = 1 << 30
+
+
+class SlowLink(Stream):
+    """A model of a copy engine on a slow bus: a copy takes its time, and little of a core's."""
+
+    def upload(self, source, destination):
+        self._paced(partial(super().upload, source, destination), source.nbytes)
+
+    def download(self, source, destination):
+        self._paced(partial(super().download, source, destination), destination.nbytes)
+
+    def _paced(self, copy, size):
+        end = time.perf_counter() + size / LINK_BYTES_PER_SECOND
+        copy()
+        time.sleep(max(end - time.perf_counter(), 0))
 
 
 def make_files(folder, mib):
@@ -88,26 +105,37 @@ def memory(options, folder):
 
 
 def overlap(options, folder):
-    make_files(folder, mib := 4 * options.mib)
+    make_files(folder, mib := 2 * options.mib)
     on_file = mapped(folder)
     in_memory = [np.array(array) for array in on_file]
-    contestants = {f"depth {d}": partial(streamed, options.device, d) for d in (1, 2, 3, 4)}
-    contestants["one call on the CPU, with no copies"] = one_call
-    best = np.full((len(contestants), 2), np.inf)
+    behind_link = tp.Runtime("cpu")
+    behind_link._driver.new_stream = SlowLink
+    cases = {
+        "arrays in memory": (options.device, in_memory),
+        "mapped files, cached": (options.device, on_file),
+        "the CPU behind a modelled 1 GiB/s link": (behind_link, in_memory),
+    }
+    depths, best = (1, 2, 3, 4), {}
+
+    def run(key, contestant, arrays):
+        start = time.perf_counter()
+        contestant(*arrays)
+        best[key] = min(best.get(key, np.inf), time.perf_counter() - start)
+        check(*arrays)
+
     for _ in range(options.runs):
-        for row, contestant in enumerate(contestants.values()):
-            for column, arrays in enumerate((in_memory, on_file)):
-                start = time.perf_counter()
-                contestant(*arrays)
-                best[row, column] = min(best[row, column], time.perf_counter() - start)
-                check(*arrays)
+        run("call", one_call, in_memory)
+        for name, (device, arrays) in cases.items():
+            for depth in depths:
+                run((name, depth), partial(streamed, device, depth), arrays)
     print_table(
-        [f"{mib} MiB; speed beside depth 1", "arrays in memory", "mapped files"],
+        [f"{mib} MiB in, and out", *(f"depth {depth}" for depth in depths)],
         (
-            [name, *(f"{own * 1e3:.0f} ms, {plain / own:.2f}x" for own, plain in zip(row, best[0]))]
-            for name, row in zip(contestants, best)
+            [n, *(f"{best[n, d] * 1e3:.0f} ms, {best[n, 1] / best[n, d]:.2f}x" for d in depths)]
+            for n in cases
         ),
     )
+    print(f"\nOne call on the CPU, with no copies: {best['call'] * 1e3:.0f} ms")
 
 
 def main():

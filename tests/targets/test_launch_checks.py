@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import tilepipe as tp
+from examples.matmul import matmul
+from tests.support import H100, matrices
 from tilepipe import dtypes
 from tilepipe.frontend.observations import Observations
 from tilepipe.frontend.trace import trace_kernel
@@ -233,3 +235,25 @@ def test_a_direct_call_compiles_once_however_it_is_spelled(on_cpu):
     on_cpu.__wrapped__.__kwdefaults__["scale"][0] = 3.0
     on_cpu(x, out, 1)
     assert out.tolist() == [3] * 4
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 64, 64), (64, 64, 0)])
+def test_an_empty_array_costs_no_kernel_its_schedule(m, n, k):
+    a, b, c = matrices(m, n, k)
+    matmul.compile(a, b, c, target=H100, strict=True, bm=64, bn=64).simulate(a, b, c)
+    assert not c.any()
+
+
+def test_arithmetic_that_is_meant_to_wrap_is_not_refused():
+    text = """func.func @hash(%out: memref<2xi32>, %x: i32) {
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %three = arith.constant 3 : i32
+      %square = arith.muli %x, %x : i32
+      %shifted = arith.shrui %square, %three : i32
+      memref.store %square, %out[%c0] : memref<2xi32>
+      memref.store %shifted, %out[%c1] : memref<2xi32>
+      func.return
+    }"""
+    tp.compile(text, target="llvm")(out := np.zeros(2, np.int32), 60000)
+    assert out.tolist() == [60000**2 - 2**32, 60000**2 >> 3]

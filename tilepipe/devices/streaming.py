@@ -66,7 +66,7 @@ def stream(
     values, constants = _bind(kernel, args, constants)
     described = {name: d for name, v in values.items() if (d := describe_array(name, v))}
     runtime = _runtime_for(kernel, values, device)
-    queue = runtime.create_queue()
+    queue = runtime.default_queue
     arrays = {
         name: queue._own(name, value) if isinstance(value, NdArray) else host_view(name, value)
         for name, value in values.items()
