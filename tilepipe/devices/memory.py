@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from tilepipe.devices.drivers import Driver
 from tilepipe.devices.engine import LOCK
 from tilepipe.devices.hazards import History
@@ -12,14 +14,15 @@ class Memory:
     def __init__(self, driver: Driver, limit: int) -> None:
         self._driver, self.limit = driver, limit
         self._used = self.peak = 0
-        self.freed: list[int] = []
+        self.freed: deque[int] = deque()
         """Sizes still to take off. A finalizer may run in any thread, so it takes no lock."""
 
     @property
     def used(self) -> int:
         with LOCK:
             while self.freed:
-                self._used -= self.freed.pop()
+                self._used -= self.freed[0]  # With no call between these, Ctrl-C loses nothing.
+                del self.freed[0]
             return self._used
 
     def allocate(self, size: int) -> Allocation:
