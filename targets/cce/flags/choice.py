@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
@@ -167,18 +167,17 @@ def _check_inner_flags(level: Level) -> None:
     _measure(level)
 
 
-def _own_ids(level: Level) -> list[Flag]:
-    """The flags that cannot take turns with others at an id."""
-    flags = (flag for flag in level.flags if not flag.crosses_cores)
-    return [flag for flag in flags if flag.width and flag.is_always_live(level)]
-
-
 def _demand(level: Level) -> Counter[Pair]:
-    own = _own_ids(level)
-    demand = Counter({flag.pair: 1 for flag in level.flags if flag not in own})
-    for flag in own:
-        demand[flag.pair] += flag.width or 0
-    return demand
+    """Flags can take turns at an id only if each is awaited before the next is set."""
+    always: Counter[Pair] = Counter()
+    changes: dict[Pair, list[tuple[int, int]]] = defaultdict(list)
+    for flag in (flag for flag in level.flags if flag.width and not flag.crosses_cores):
+        if flag.is_always_live(level):
+            always[flag.pair] += flag.width or 0
+        else:
+            changes[flag.pair] += (flag.start, 1), (flag.end, -1)
+    at_once = {p: max(accumulate(step for _, step in sorted(c))) for p, c in changes.items()}
+    return always + Counter(at_once)
 
 
 def _fit_ids(level: Level, taken: Counter[Pair]) -> None:
@@ -187,9 +186,9 @@ def _fit_ids(level: Level, taken: Counter[Pair]) -> None:
     has_answers = level.parent.loop is not None
     while True:
         _measure(level)
-        own, demand = _own_ids(level), _demand(level)
+        demand = _demand(level)
         crowded = [p for p, ids in demand.items() if ids + taken[p] + has_answers > cce.EVENT_IDS]
-        if not any(_join([flag for flag in own if flag.pair == pair]) for pair in crowded):
+        if not any(_join([flag for flag in level.flags if flag.pair == pair]) for pair in crowded):
             if not any(_shorten(level, pair) for pair in crowded):
                 return
             level.is_cramped = True
@@ -207,8 +206,10 @@ def _join(flags: Sequence[Flag]) -> bool:
     def awaited(flag: Flag) -> int:
         return flag.distance * ITERATION + flag.end
 
-    ordered = sorted((flag for flag in flags if not flag.is_answer), key=lambda flag: flag.start)
-    joinable = [(a, b) for a, b in pairwise(ordered) if min(awaited(a), awaited(b)) > b.start]
+    ordered = sorted((f for f in flags if not f.is_answer), key=lambda f: (f.distance, f.start))
+    joinable = [
+        (a, b) for a, b in pairwise(ordered) if min(awaited(a), awaited(b)) > b.start >= a.start
+    ]
     if not joinable:
         return False
     a, b = min(joinable, key=lambda p: p[1].start - p[0].start + abs(awaited(p[1]) - awaited(p[0])))

@@ -110,7 +110,8 @@ def _meeting(flag: Flag) -> list[Operation]:
         there, back = (CROSS_MEETING + cce.CORES.index(core) for core in (ours, theirs))
         answer = [cce.CrossSetOp(theirs, "MTE2", back), cce.CrossWaitOp(ours, "MTE2", back)]
         return [_set(flag, there), _wait(flag, there), *answer]
-    pipes = sorted(engine.pipe for engine in flag.pair)
+    # MTE1 answers, since in HIVM a set between its two moves comes after both.
+    pipes = sorted((engine.pipe for engine in flag.pair), key=lambda pipe: (pipe == "MTE1", pipe))
     kinds = (cce.SetFlagOp, cce.WaitFlagOp)
     return [kind(a, b, MEETING) for a, b in (pipes, pipes[::-1]) for kind in kinds]
 
