@@ -77,7 +77,7 @@ class Request:
 
     def variant_assuming(self, facts: tuple[tile.ArrayFacts, ...]) -> Variant[Any]:
         if facts not in self._variants:
-            variant = build_to_fit(self.module, partial(self._build, facts))
+            variant = build_to_fit(self.module, partial(self._build, facts), _count_faults)
             losses = [*self.own_losses(variant.program), *variant.losses()]
             if losses and self.strict:
                 way_out = "\nWithout strict=True this is a warning."
@@ -100,3 +100,7 @@ class Request:
         variant = Variant.class_for(self.target)(facts, program, self.target, self.written)
         variant.build()
         return variant
+
+
+def _count_faults(variant: Variant[Any]) -> tuple[int, int]:
+    return len(variant.losses()), len(variant.warnings())

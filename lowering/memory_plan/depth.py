@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -13,9 +14,10 @@ from xdsl.dialects.builtin import ModuleOp
 
 from tilepipe.dialects.locations import place_of
 from tilepipe.errors import CapacityError, Error
+from tilepipe.lowering import tvm
 from tilepipe.lowering.memory_plan.restaging import levels_of, restage, written_stages
 from tilepipe.lowering.rewriting import pipelined_loops
-from tilepipe.lowering.scheduler import DEFAULT_DEPTH
+from tilepipe.lowering.scheduler import AUTOMATIC, DEFAULT_DEPTH
 
 T = TypeVar("T")
 
@@ -24,12 +26,38 @@ _STAGES_LISTED = 8
 _GAPS_TRIED = 4
 
 
-def build_to_fit(module: ModuleOp, build: Callable[[ModuleOp, int], T]) -> T:
-    """Call `build` on a copy of `module`, with the greatest depth for open loops that fits.
+def build_to_fit(
+    module: ModuleOp,
+    build: Callable[[ModuleOp, int], T],
+    count_faults: Callable[[T], tuple[int, ...]] = lambda built: (),
+) -> T:
+    """Call `build` on a copy of `module`, with the automatic schedule for loops that have none.
 
-    If none does, the CapacityError also names the deepest schedule that `build` accepts.
+    The model only estimates memory and registers. So if that fails, or has faults such as spills,
+    open loops get the greatest plain depth that fits instead, unless that is no better. If none
+    fits, the CapacityError also names the deepest schedule that `build` accepts.
+
+    `count_faults` gives a count for each kind, gravest first.
     """
     loops = pipelined_loops(module)
+    if all(tvm.read_depth(loop) or written_stages(loop) for loop in loops):
+        return _build_deepest(module, build, loops)
+    try:
+        automatic = build(module.clone(), AUTOMATIC)
+    except Error:
+        pass
+    else:
+        if any(faults := count_faults(automatic)):
+            with suppress(Error):
+                if count_faults(plain := _build_deepest(module, build, loops)) < faults:
+                    return plain
+        return automatic
+    return _build_deepest(module, build, loops)
+
+
+def _build_deepest(
+    module: ModuleOp, build: Callable[[ModuleOp, int], T], loops: Sequence[scf.ForOp]
+) -> T:
     is_open = any(not levels_of(loop) for loop in loops)
     for depth in range(DEFAULT_DEPTH, 1, -1) if is_open else ():
         try:

@@ -60,6 +60,9 @@ class Buffer(NamedTuple):
     least_slots: int = 1
     move_time: float = 0
     """A value in registers is moved once for each stage that it crosses, and has no ring."""
+    feeds_product: bool = False
+    """The threads compute it for an asynchronous product. If it crosses stages, ptxas makes the
+    threads wait for every product of the loop."""
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,9 @@ def read_model(
         tuple(components),
         _past_idle(components, [reader.dependence(edge) for edge in edges]),
         tuple(buffers.values()),
-        *(tuple(sorted(table.items())) for table in (capacities, pools, fixed)),
+        tuple(capacities.items()),
+        tuple(pools.items()),
+        tuple(fixed.items()),
         blocks,
         machine.step_overhead,
         machine.is_queued,
@@ -100,13 +102,14 @@ class _Reader:
     def __init__(self, body: LoopBody, machine: Machine, target: TargetAttr) -> None:
         self._body, self._machine, self._target = body, machine, target
         self.costs = Costs(machine, body.loop)
+        self._works = [self.costs.works(block.contents) for block in body.blocks]
         self._owners = {op: i for i, block in enumerate(body.blocks) for op in block.walk()}
         self._staging = target.role("staging") or tile.SHARED
         self._values = REGISTERS if machine.is_gpu else target.role("value") or tile.LOCAL
 
     def component(self, index: int, buffers: Sequence[SSAValue]) -> Component:
         block = self._body.blocks[index]
-        works, ops = self.costs.works(block.contents), [op for op, _ in leaves(block.contents)]
+        works, ops = self._works[index], [op for op, _ in leaves(block.contents)]
         if len(ops) == 1 and isinstance(op := ops[0], tile.ProductOp) and op.parent_op() is block:
             factors = [origin(op.lhs), origin(op.rhs)]
             is_sum = works[0].wait is Wait.IN_STEP and self._is_carried_sum(op)
@@ -169,6 +172,9 @@ class _Reader:
                     if not tile.is_tile(value) and self._machine.is_gpu:
                         count = self.costs.warps * self._machine.warp_size
                         plain = plain._replace(size=4 * count)
+                    elif not isinstance(op, tile.ProductOp):
+                        waits = {work.wait for reader in readers for work in self._works[reader]}
+                        plain = plain._replace(feeds_product=Wait.IN_STEP in waits)
                     yield value, plain._replace(move_time=count / self._machine.vector_rate)
 
     def _scope_of(self, load: tile.LoadOp) -> str:

@@ -30,6 +30,7 @@ class Storage(NamedTuple):
     """Those that have a user without a stage."""
     in_flight: frozenset[int]
     move_time: float
+    holds_products: bool
 
 
 def storage_of(model: LoopModel, stages: Mapping[int, int], sequence: Sequence[int]) -> Storage:
@@ -37,7 +38,7 @@ def storage_of(model: LoopModel, stages: Mapping[int, int], sequence: Sequence[i
     flying = _in_flight(model, stages, position)
     held = {buffer for index in flying for buffer in model.components[index].sums}
     is_whole = len(sequence) == len(model.components)
-    usage, slots, moves = dict(model.fixed), {}, 0.0
+    usage, slots, moves, holds = dict(model.fixed), {}, 0.0, False
     early: set[int] = set()
     undecided: set[int] = set()
     for index, buffer in enumerate(model.buffers):
@@ -55,6 +56,7 @@ def storage_of(model: LoopModel, stages: Mapping[int, int], sequence: Sequence[i
             undecided.update(writers)
         if buffer.scope == REGISTERS:
             count, moves = lead, moves + lead * buffer.move_time
+            holds |= lead > 0 and buffer.feeds_product
         elif buffer.only_if_early and not lead:
             count = 0
         else:
@@ -64,7 +66,7 @@ def storage_of(model: LoopModel, stages: Mapping[int, int], sequence: Sequence[i
             if is_decided:
                 slots[index] = longer
         usage[buffer.scope] = usage.get(buffer.scope, 0) + count * buffer.size
-    return Storage(usage, slots, frozenset(early), frozenset(undecided), flying, moves)
+    return Storage(usage, slots, frozenset(early), frozenset(undecided), flying, moves, holds)
 
 
 def _in_flight(
@@ -160,4 +162,4 @@ def _holds_threads(wait: Wait, component: int, storage: Storage) -> bool:
         return component in storage.early
     if wait is Wait.AT_USE_IF_EARLY:
         return component not in storage.early and component not in storage.undecided
-    return wait is Wait.AT_ONCE
+    return wait is Wait.AT_ONCE or (wait is Wait.IN_STEP and storage.holds_products)

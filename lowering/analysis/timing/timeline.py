@@ -77,10 +77,9 @@ def play(step: Step, stages: Mapping[int, int], trips: int, *, is_queued: bool) 
         for component, work, issue, start, holds in step.tasks:
             if is_live(start, number):
                 end = now[start] + work.time
-                spans[number, start] = Span(
-                    *(component, number - stages[component], work.engine),
-                    *(now[issue], now[start], end, end + work.latency, not holds),
-                )
+                moments = now[issue], now[start], end, end + work.latency
+                iteration = number - stages[component]
+                spans[number, start] = Span(component, iteration, work.engine, *moments, not holds)
 
     stalls = [Stall(a, b, spans.get(waiter), spans[on], why) for a, b, waiter, on, why in waits]
     stalls += [

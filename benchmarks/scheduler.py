@@ -1,0 +1,132 @@
+"""The automatic scheduler beside the gallery's written schedules. Every interval is modelled.
+
+    python -m benchmarks.scheduler [--targets TAG ...] [--kernels NAME ...] [--sass]
+
+Each kernel is scheduled as it is written, then with its depth, stages and orders removed, then
+with its steps removed too. `--sass` also compiles the last form, and counts in its main loop.
+"""
+
+import argparse
+import time
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import UnitAttr
+
+import tilepipe as tp
+from benchmarks import sass
+from benchmarks.gallery_cases import CASES
+from tilepipe.compiler import Request
+from tilepipe.dialects import pipe
+from tilepipe.dialects.builder import dissolve
+from tilepipe.dialects.queries import ancestors, ops_of
+from tilepipe.lowering import scheduler
+from tilepipe.lowering.analysis.timing import Timing
+from tilepipe.lowering.rewriting import is_pipelined, pipelined_loops
+from tilepipe.lowering.scheduler.search import search
+
+TARGETS = ("nvidia/nvidia-a100", "nvidia/nvidia-h100", "huawei/ascend-910b", "llvm")
+FORMS = ("written", "steps", "bare")
+
+
+def remove_schedule(module, *, keep_steps):
+    for loop in pipelined_loops(module):
+        for name in (pipe.NUM_STAGES, pipe.PART_STAGES, pipe.PART_ORDERS):
+            loop.attributes.pop(name, None)
+        loop.attributes[pipe.PIPELINE] = UnitAttr()
+    for block in ops_of(module, pipe.BlockOp):
+        block.stage = block.order = None
+        if not keep_steps:
+            dissolve(block)
+
+
+def compiled(name, target, form, arrays=None, **constants):
+    """A gallery kernel in one of the FORMS."""
+    case, original = CASES[name], Request.of
+
+    def changed(module, *rest):
+        if form != "written":
+            remove_schedule(module, keep_steps=form == "steps")
+        return original(module, *rest)
+
+    with patch.object(Request, "of", changed):
+        arrays = arrays or case.arguments(2, **constants)
+        return case.kernel.compile(*arrays, target=target, **constants)
+
+
+@dataclass
+class Scheduled:
+    timings: list
+    """Of the outermost pipelines."""
+    loops: list
+    seconds: float
+
+
+class _Done(BaseException):
+    pass
+
+
+def scheduled(name, target, form, **constants):
+    """What the back end's own call of the scheduler gives. The compile ends there."""
+    original, result = scheduler.ScheduleLoop.match_and_rewrite, Scheduled([], [], 0)
+
+    def watched(self, op, rewriter):
+        start = time.process_time()
+        original(self, op, rewriter)
+        result.seconds += time.process_time() - start
+        if isinstance(op, scf.ForOp) and is_pipelined(op) and _is_outermost(op):
+            result.timings.append(Timing.of(op))
+            result.loops.append(op)
+        if isinstance(op, func.FuncOp):
+            raise _Done
+
+    search.cache_clear()
+    with patch.object(scheduler.ScheduleLoop, "match_and_rewrite", watched), suppress(_Done):
+        compiled(name, target, form, **constants)
+    return result
+
+
+def _is_outermost(loop):
+    return not any(map(is_pipelined, ancestors(loop)))
+
+
+def _cell(result):
+    return " + ".join(f"{t.interval:,.0f} ({t.schedule.last_stage + 1})" for t in result.timings)
+
+
+def _counts(kernel):
+    loop = sass.main_loop(kernel.binary, f"{sass.PRODUCTS}|{sass.LOADS}")
+    return (
+        f" {sass.registers(kernel.binary)} registers, {loop.count('LDGSTS|UTMALDG')} async and "
+        f"{loop.synchronous_loads} plain loads, {loop.spills} spills, "
+        f"{loop.count('WARPGROUP.DEPBAR')} waits for {loop.count('HGMMA')} wgmmas, "
+        f"{loop.overlap:.0%} of EX2 beside one |"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--targets", nargs="+", default=TARGETS)
+    parser.add_argument("--kernels", nargs="+", default=list(CASES), choices=list(CASES))
+    parser.add_argument("--sass", action="store_true")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    for target in options.targets:
+        with_sass = options.sass and tp.Target(target).kind.name == "cuda"
+        heads = ["Kernel", "Written", "Automatic", "Without steps", "Lower bound", "Seconds"]
+        heads += ["Main loop"] * with_sass
+        print(f"\n{target}: nanoseconds an iteration (depth) for each loop\n")
+        print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+        for name in options.kernels:
+            results = [scheduled(name, target, form) for form in FORMS]
+            bound = " + ".join(f"{timing.lower_bound:,.0f}" for timing in results[-1].timings)
+            seconds = max(result.seconds for result in results)
+            row = f"| {name} | {' | '.join(map(_cell, results))} | {bound} | {seconds:.2f} |"
+            print(row + (_counts(compiled(name, target, "bare")) if with_sass else ""), flush=True)
+
+
+if __name__ == "__main__":
+    main()

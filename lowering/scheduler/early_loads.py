@@ -1,0 +1,148 @@
+"""The schedule for a given depth: loads go as early as the dependences allow, and the rest last."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+
+from tilepipe.dialects import tile
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import ScheduleError
+from tilepipe.lowering.analysis.accesses import Accesses
+from tilepipe.lowering.analysis.body import LoopBody
+from tilepipe.lowering.analysis.edges import Edge, dependences
+from tilepipe.lowering.analysis.legality import explain_edge
+from tilepipe.lowering.analysis.schedule import Schedule, ranks, settle
+
+HeldBack = dict[int, Edge]
+"""For each load that is later than it could be, the edge that keeps it there."""
+
+
+def fill_orders(given: Mapping[int, int], components: int) -> tuple[int, ...]:
+    """Open orders take the unused numbers, in source order."""
+    taken = set(given.values())
+    free_numbers = (number for number in count() if number not in taken)
+    return tuple(given[i] if i in given else next(free_numbers) for i in range(components))
+
+
+@dataclass(frozen=True)
+class EarlyLoads:
+    body: LoopBody
+    consumers_first_from: int
+
+    @cached_property
+    def accesses(self) -> Accesses:
+        return Accesses.of(self.body)
+
+    @cached_property
+    def edges(self) -> list[Edge]:
+        edges, fresh = dependences(self.body, self.accesses), self.accesses.fresh
+        if self.body.is_unsafe:
+            return [e for e in edges if not (e.accesses and e.distance and e.subject not in fresh)]
+        return edges
+
+    @cached_property
+    def levels(self) -> dict[int, int]:
+        return _load_levels(self.body, self.accesses, self.edges)
+
+    def schedule(
+        self, depth: int, stages: Mapping[int, int], orders: Mapping[int, int], *, is_demanded: bool
+    ) -> tuple[Schedule, HeldBack]:
+        """With these stages and orders fixed. It may be shallower unless `depth` is demanded."""
+        order = fill_orders(orders, len(self.body.blocks))
+        held: HeldBack = {}
+        if not stages and not orders and 0 < self.consumers_first_from <= depth:
+            chosen, held = self._stages(stages, None, depth, is_demanded)
+            # Behind an index load, the tiles' own loads have fewer stages than the loop.
+            lead = max(chosen) - max((stage for stage in chosen if stage < max(chosen)), default=0)
+            if not 0 < lead < self.consumers_first_from - 1:
+                sequence = sorted(range(len(chosen)), key=lambda index: -chosen[index])
+                return Schedule(chosen, ranks(sequence)), held
+        chosen, also_held = self._stages(stages, order, depth, is_demanded)
+        return Schedule(chosen, order), held | also_held
+
+    def _stages(
+        self, fixed: Mapping[int, int], orders: Sequence[int] | None, depth: int, is_demanded: bool
+    ) -> tuple[tuple[int, ...], HeldBack]:
+        body, edges, levels = self.body, self.edges, self.levels
+        steps = max(levels.values(), default=0) + 1
+        last = depth - 1
+        wishes = [
+            fixed.get(index, levels[index] * last // steps if index in levels else last)
+            for index in range(len(body.blocks))
+        ]
+        # What a fixed stage depends on has to precede it; then what cannot be early moves later.
+        bounds, _ = settle(
+            [fixed.get(index, last) for index in range(len(wishes))],
+            orders,
+            edges,
+            later=False,
+            fixed=fixed,
+        )
+        earliest = list(map(min, wishes, bounds))
+        stages, causes = settle(earliest, orders, edges, later=True, fixed=fixed)
+        held = {index: causes[index] for index in sorted(levels.keys() & causes.keys())}
+
+        reached = max(stages) - min(stages) + 1
+        if fixed or reached == depth:
+            return stages, held
+        if not is_demanded:
+            return tuple(stage - min(stages) for stage in stages), held
+        if not levels:
+            reason = "it has no load that could run ahead"
+        elif held:
+            reason = f"no load can run that far ahead\n{explain_edge(body, held[min(held)])}"
+        else:
+            reason = (
+                "it has nothing but loads and what they depend on, so they have nothing to overlap"
+            )
+        raise ScheduleError(
+            f"this loop cannot have depth {depth}: {reason}.\n"
+            f"Ask for depth {reached}, or for none.",
+            place_of(body.loop),
+        )
+
+
+def _load_levels(body: LoopBody, accesses: Accesses, edges: Sequence[Edge]) -> dict[int, int]:
+    """The components that should run early, each with the count of loads that it waits for.
+
+    They are the loads, which read outer buffers or slice outer tiles but write nothing outside
+    and accumulate nothing, and what computes their inputs.
+    """
+    outer = [
+        a for root, found in accesses.by_root.items() if root not in accesses.fresh for a in found
+    ]
+    writers = {access.component for access in outer if access.writes}
+    slicers = {
+        index
+        for index, block in enumerate(body.blocks)
+        for op in block.contents
+        if isinstance(op, tile.SliceOp) and not body.loop.is_ancestor(op.source.owner)
+    }
+    loads = ({access.component for access in outer} | slicers) - writers
+    feeding: dict[int, list[Edge]] = {}
+    for edge in edges:
+        through_buffer = (
+            edge.accesses and edge.subject in accesses.fresh and edge.accesses[0].writes
+        )
+        if (edge.accesses is None or through_buffer) and edge.source not in writers:
+            feeding.setdefault(edge.target, []).append(edge)
+
+    def upstream(targets: Iterable[int]) -> set[int]:
+        found, pending = set[int](), list(targets)
+        while pending:
+            sources = {edge.source for edge in feeding.get(pending.pop(), ())} - found
+            found |= sources
+            pending += sources
+        return found
+
+    takes_carried = {edge.target for edge in edges if edge.accesses is None and edge.distance}
+    loads -= {index for index in loads & takes_carried if index in upstream([index])}
+    early = loads | upstream(loads)
+    levels: dict[int, int] = {}
+    for index in sorted(early):
+        inputs = [edge.source for edge in feeding.get(index, ()) if edge.distance == 0]
+        levels[index] = max((levels[source] + (source in loads) for source in inputs), default=0)
+    return levels
