@@ -77,15 +77,22 @@ class Request:
 
     def variant_assuming(self, facts: tuple[tile.ArrayFacts, ...]) -> Variant[Any]:
         if facts not in self._variants:
-            variant = build_to_fit(self.module, partial(self._build, facts), _count_faults)
-            losses = [*self.own_losses(variant.program), *variant.losses()]
-            if losses and self.strict:
-                way_out = "\nWithout strict=True this is a warning."
-                raise ScheduleError(losses[0].message + way_out, losses[0].place)
+            variant, losses = self.build_quietly(facts)
             for remark in (*losses, *variant.warnings()):
                 warn(remark)
             self._variants[facts] = variant
         return self._variants[facts]
+
+    def build_quietly(
+        self, facts: tuple[tile.ArrayFacts, ...]
+    ) -> tuple[Variant[Any], list[ScheduleError]]:
+        """A new variant, and what it loses of its schedule. It warns of nothing."""
+        variant = build_to_fit(self.module, partial(self._build, facts), _count_faults)
+        losses = [*self.own_losses(variant.program), *variant.losses()]
+        if losses and self.strict:
+            way_out = "\nWithout strict=True this is a warning."
+            raise ScheduleError(losses[0].message + way_out, losses[0].place)
+        return variant, losses
 
     def _build(
         self, facts: Sequence[tile.ArrayFacts], module: ModuleOp, default_depth: int
