@@ -8,6 +8,7 @@ of the groups that it retires.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from xdsl.ir import Operation
@@ -16,8 +17,9 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.queries import ops_of
 from tilepipe.targets.cpu.fusion import is_in_place, last_long_axis, window_grain
 from tilepipe.targets.cpu.llvm import INT, WIDE, Value, Variable
+from tilepipe.targets.cpu.nests import Nests
 from tilepipe.targets.cpu.tables import LINE_BYTES, Table, entries_for, prefetch
-from tilepipe.targets.cpu.views import View
+from tilepipe.targets.cpu.views import View, Window
 
 LONGEST_PIECE = 4 * LINE_BYTES
 _LEAD = 8
@@ -79,12 +81,22 @@ class CopyEngine:
         self._table = Table(self._code, [memory, memory.offset(plan.capacity, WIDE)], plan.capacity)
         self._group_ends = [Variable(self._code.wide(0)) for _ in range(plan.groups)]
 
-    def has_room(self, copy: tile.CopyOp) -> Value:
-        waiting = self._table.listed.get() - self._table.done.get()
-        return waiting.compare("le", self.plan.capacity - self.plan.entries[copy])
+    def issue(self, copy: tile.CopyOp, source: Window, target: View, nests: Nests) -> None:
+        """What is at an array's edge is copied now, and its pieces are listed as doing nothing."""
+        shape, axis, piece = _pieces(copy, self.plan.piece_bytes)
+        piece_shape = [piece if n == axis else 1 for n in range(len(shape))]
 
-    def issue(self, copy: tile.CopyOp, source: View, target: View) -> None:
-        self._table.append([source, target], *_pieces(copy, self.plan.piece_bytes))
+        def addresses(index: Sequence[Value]) -> list[Value]:
+            there = target.address(index)
+            return [
+                there.unless(source.holds(index, piece_shape), source.view.address(index)),
+                there,
+            ]
+
+        self._move_until(self._table.listed.get() - (self.plan.capacity - self.plan.entries[copy]))
+        self._table.append(shape, axis, piece, addresses)
+        with self._code.when(~source.is_inside()):
+            nests.move_edges(shape, axis, source, target, piece)
 
     def commit(self) -> None:
         ends = [self._table.listed, *self._group_ends]
@@ -92,9 +104,12 @@ class CopyEngine:
             older.set(newer.get())
 
     def wait(self, newest: int) -> None:
+        self._move_until(self._group_ends[newest].get())
+
+    def _move_until(self, end: Value) -> None:
         done, listed = self._table.done, self._table.listed
         with self._code.repeat() as loop:
-            loop.only_while(done.get() < self._group_ends[newest].get())
+            loop.only_while(done.get() < end)
             self._move_one((done.get() + _LEAD).at_most(listed.get() - 1))
 
     def advance(self) -> None:

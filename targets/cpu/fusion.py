@@ -25,6 +25,7 @@ IN_PLACE = "cpu.in_place"
 
 _FREE_OPS = (*VIEW_OPS, tile.ExpandOp, tile.BroadcastOp, tile.IotaOp, tile.ReadOp)
 """Doing these again costs no more than reading what they gave."""
+_NEW_GRAIN = (*WHOLE_TILE_OPS, tile.BroadcastOp)
 _LONGEST_CHAIN = 40
 
 
@@ -64,17 +65,23 @@ def window_grain(op: tile.WindowOp) -> int | None:
 
 def grain_of(value: SSAValue) -> int | None:
     """The axis along which vectors of a tile are cheap to get. None: any, or none."""
-    op, shape = producer(value), tile.shape_of(value)
-    if isinstance(op, tile.LoadOp):
-        return window_grain(op)
-    if isinstance(op, (*WHOLE_TILE_OPS, tile.BroadcastOp)) or len(set(tiles_among(op))) != 1:
-        return last_long_axis(shape)
-    grain = grain_of(tiles_among(op)[0])
-    if grain is not None and isinstance(op, tile.TransposeOp):
-        grain = len(shape) - 1 - grain
-    elif grain is not None and isinstance(op, tile.ExpandOp):
-        grain += op.along <= grain
-    return grain if grain is not None and shape[grain] > 1 else None
+    chain = []
+    while len(set(tiles_among(op := producer(value)))) == 1 and not isinstance(op, _NEW_GRAIN):
+        chain.append(op)
+        value = tiles_among(op)[0]
+    grain = (
+        window_grain(op) if isinstance(op, tile.LoadOp) else last_long_axis(tile.shape_of(value))
+    )
+    for op in reversed(chain):
+        if grain is None:
+            break
+        shape = tile.shape_of(op.results[0])
+        if isinstance(op, tile.TransposeOp):
+            grain = len(shape) - 1 - grain
+        elif isinstance(op, tile.ExpandOp):
+            grain += op.along <= grain
+        grain = grain if shape[grain] > 1 else None
+    return grain
 
 
 @dataclass
@@ -140,7 +147,7 @@ def _needed_in_memory(op: Operation) -> list[SSAValue]:
     operands = tiles_among(op)
     if isinstance(op, tile.AtomicAddOp):  # Little should be done while its lock is held.
         return [value for value in operands if not isinstance(value.owner, tile.ReadOp)]
-    if len(set(operands)) < 2 and not isinstance(op, (*WHOLE_TILE_OPS, tile.BroadcastOp)):
+    if len(set(operands)) < 2 and not isinstance(op, _NEW_GRAIN):
         return []
     needed = []
     if isinstance(op, tile.DotOp):

@@ -95,14 +95,26 @@ class Nests:
             inside = self._inside(first, stop, (source, target))
             for run in self._turns(first, 0, inside):
                 target.store(run, source.load(run))
-            whole = size - size % self._lanes
-            end = target.room(first).at_most(whole) if isinstance(target, Window) else whole
-            for run in self._turns(Run(point, axis, self._lanes), inside, end) if whole else ():
+            self._move_rest(first, inside, size, source, target)
+
+    def move_edges(self, shape: Shape, axis: int, source: Window, target: View, piece: int) -> None:
+        """Only what is not in the pieces that lie wholly inside, from each row's start on."""
+        for point in self.points(shape, {axis}):
+            first = Run(point, axis, piece)
+            inside = self._inside(first, shape[axis] // piece * piece, [source])
+            self._move_rest(first, inside, shape[axis], source, target)
+
+    def _move_rest(
+        self, first: Run, start: Index, size: int, source: Source, target: View | Window
+    ) -> None:
+        point, axis, whole = first.start, first.axis, size - size % self._lanes
+        end = target.room(first).at_most(whole) if isinstance(target, Window) else whole
+        for run in self._turns(Run(point, axis, self._lanes), start, end) if whole else ():
+            target.store(run, source.load(run))
+        if whole < size:
+            with self._code.when(self._code.wide(start) < size):
+                run = Run(point, axis, size - whole).at(axis, whole)
                 target.store(run, source.load(run))
-            if whole < size:
-                with self._code.when(self._code.wide(inside) < size):
-                    run = Run(point, axis, size - whole).at(axis, whole)
-                    target.store(run, source.load(run))
 
     def _turn(self, source: Source, target: View | Window, read: Run, written: Run) -> None:
         """Move a square that is read along one axis and written along another."""

@@ -74,7 +74,7 @@ class Prefetcher:
             self._table,
         )
         piece = self._lines * LINE_BYTES // tile.element_bytes(op.array)
-        table.append([view], op.window, axis, piece)
+        table.append(op.window, axis, piece, lambda index: [view.address(index)])
         table.done.set(table.done.get().at_least(table.listed.get() - _CAPACITY))
 
     def advance(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xdsl.dialects import scf
@@ -57,14 +57,10 @@ class Statements:
                 target.start.offset(n, INT).store(elements.scalars[offset])
             return
         window = elements.window(op) if op.transposed is None else elements.window(op).transposed()
-        paths: Iterable[bool] = [False]
         if op in self._engine.plan.entries:
-            paths = self._code.either(window.is_inside() & self._engine.has_room(op))
-        for is_queued in paths:
-            if is_queued:
-                self._engine.issue(op, window.view, target)
-            else:
-                self._plain.move(window.shape, window, target, grains_of(op))
+            self._engine.issue(op, window, target, self._plain)
+        else:
+            self._plain.move(window.shape, window, target, grains_of(op))
 
     def write(self, write: tile.WriteOp) -> None:
         elements, value = self._elements, write.tile

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Function, Value, Variable
-from tilepipe.targets.cpu.views import View
 
 LINE_BYTES = 64
 BATCH = 8
@@ -37,9 +36,18 @@ class Table:
     def _cell(self, column: int, number: Value) -> Value:
         return self._columns[column].offset(number & self.capacity - 1, WIDE)
 
-    def append(self, views: Sequence[View], shape: Sequence[int], axis: int, piece: int) -> None:
-        """List where each piece of a tile starts in each view. A piece is that many elements
-        along `axis`. A row's last may overlap the one before, and the very last may repeat."""
+    def append(
+        self,
+        shape: Sequence[int],
+        axis: int,
+        piece: int,
+        addresses: Callable[[Sequence[Value]], Sequence[Value]],
+    ) -> None:
+        """List a tile's pieces, by the `addresses` for the indices at which they start.
+
+        A piece is that many elements along `axis`. A row's last may overlap the one before, and
+        the very last may repeat.
+        """
         code, entries = self._code, entries_for(shape, axis, piece)
         counts = {n: size for n, size in enumerate(shape) if n != axis}
         counts[axis] = -(-shape[axis] // piece)
@@ -50,7 +58,7 @@ class Table:
                 index[n], numbers = numbers.apply("urem", count), numbers.apply("udiv", count)
             index[axis] = (index[axis] * piece).at_most(max(shape[axis] - piece, 0))
             positions = [index[n].to("zext", WIDE) for n in range(len(shape))]
-            for column, view in enumerate(views):
+            for column, batch in enumerate(addresses(positions)):
                 cells = self._cell(column, self.listed.get() + first)
-                cells.store(view.address(positions).to("ptrtoint", WIDE))
+                cells.store(batch.to("ptrtoint", WIDE))
         self.listed.set(self.listed.get() + entries)

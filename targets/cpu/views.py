@@ -133,9 +133,10 @@ class Window:
         return replace(self, sizes=tuple(map(Value.at_most, self.sizes, ends)))
 
     def is_inside(self) -> Value:
-        return self._holds([0] * len(self.shape), self.shape)
+        return self.holds([0] * len(self.shape), self.shape)
 
-    def _holds(self, index: Sequence[Index], shape: Sequence[int]) -> Value:
+    def holds(self, index: Sequence[Index], shape: Sequence[int]) -> Value:
+        """Whether the part of that shape is inside. The indices may be vectors."""
         tests = []
         for offset, position, length, size in zip(self.offsets, index, shape, self.sizes):
             room = size if length == 1 else (size - (length - 1)).at_least(0)
@@ -143,7 +144,7 @@ class Window:
         return reduce(Value.__and__, tests)
 
     def _holds_run(self, run: Run) -> Value:
-        return self._holds(run.start, [run.lanes if n == run.axis else 1 for n in self._axes])
+        return self.holds(run.start, [run.lanes if n == run.axis else 1 for n in self._axes])
 
     @property
     def _axes(self) -> range:
