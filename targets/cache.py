@@ -7,8 +7,28 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+
+Entry = tuple[object, dict[str, Any], bytes]
+_USED: ContextVar[list[Entry] | None] = ContextVar("used entries", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Entry]]:
+    """The entries that this thread loads or stores meanwhile, as `store` takes them."""
+    token = _USED.set(used := list[Entry]())
+    try:
+        yield used
+    finally:
+        _USED.reset(token)
+
+
+def _record(entry: Entry) -> None:
+    if (used := _USED.get()) is not None:
+        used.append(entry)
 
 
 def directory() -> Path:
@@ -34,11 +54,13 @@ def load(key: object) -> tuple[dict[str, Any], bytes] | None:
     if digest != _digest(payload):
         return None
     header, _, binary = payload.partition(b"\n")
-    return json.loads(header), binary
+    _record((key, fields := json.loads(header), binary))
+    return fields, binary
 
 
 def store(key: object, header: dict[str, Any], binary: bytes) -> None:
     """A cache that cannot be written only costs time, so that is no error."""
+    _record((key, header, binary))
     payload = json.dumps(header).encode() + b"\n" + binary
     with contextlib.suppress(OSError):
         directory().mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,7 @@ def _library() -> ctypes.CDLL | None:
     return library if library.cuInit(0) == 0 else None
 
 
-def _call(name: str, *arguments: object) -> None:
+def call(name: str, *arguments: object) -> None:
     if (library := _library()) is None:
         raise Error("there is no NVIDIA GPU here; use k.simulate(...) to run on the CPU")
     if status := getattr(library, name)(*arguments):
@@ -32,7 +32,7 @@ def _call(name: str, *arguments: object) -> None:
 
 def _ask(name: str, *arguments: object) -> int:
     answer = ctypes.c_int()
-    _call(name, ctypes.byref(answer), *arguments)
+    call(name, ctypes.byref(answer), *arguments)
     return answer.value
 
 
@@ -57,29 +57,29 @@ def current_device() -> int:
 
 def has_context() -> bool:
     context = ctypes.c_void_p()
-    _call("cuCtxGetCurrent", ctypes.byref(context))
+    call("cuCtxGetCurrent", ctypes.byref(context))
     return bool(context)
 
 
 def synchronize(stream: int) -> None:
-    _call("cuStreamSynchronize", ctypes.c_void_p(stream))
+    call("cuStreamSynchronize", ctypes.c_void_p(stream))
 
 
 @cache
 def _primary_context(ordinal: int) -> ctypes.c_void_p:
     context = ctypes.c_void_p()
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _ask("cuDeviceGet", ordinal))
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _ask("cuDeviceGet", ordinal))
     return context
 
 
 @contextmanager
 def on_device(ordinal: int) -> Iterator[None]:
     """Make current the context that torch and CuPy use for this device."""
-    _call("cuCtxPushCurrent_v2", _primary_context(ordinal))
+    call("cuCtxPushCurrent_v2", _primary_context(ordinal))
     try:
         yield
     finally:
-        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
 def device_attribute(ordinal: int, attribute: int) -> int:
@@ -92,5 +92,5 @@ def shared_after_opting_in(ordinal: int) -> int:
 
 def total_memory(ordinal: int) -> int:
     size = ctypes.c_size_t()
-    _call("cuDeviceTotalMem_v2", ctypes.byref(size), _ask("cuDeviceGet", ordinal))
+    call("cuDeviceTotalMem_v2", ctypes.byref(size), _ask("cuDeviceGet", ordinal))
     return size.value
