@@ -154,7 +154,7 @@ class _Converter:
                 if is_zero(value):
                     self._tiles.transfers.clear(home)
                 continue
-            source = self._tiles.tile(value)
+            source = self._tiles.tile_of(value)
             is_there = source.fills(home) and source.own == source.shape
             if not is_there:
                 sources.append((home, vector.copy(source) if source.buffer in homes else source))
@@ -215,7 +215,7 @@ class _Converter:
                 self._yield_scalars(terminator.operands)
         self._builder.location = op.location
         types = [value.type for value in op.results if not tile.is_tile(value)]
-        new = self._builder.insert(scf.IfOp(self._scalars[op.cond], types, *regions))
+        new = self._builder.insert(scf.IfOp(self._scalars[op.cond], types, regions[0], regions[1]))
         self._adopt(op.results, new.results)
         self._finish(results, homes)
 
@@ -266,7 +266,7 @@ class _Converter:
         result, start = loop.results[index], self._tiles.positions.start[loop]
         self._buffers.position = start
         if result not in self._tiles.sums:
-            initial = self._tiles.tile(loop.iter_args[index])
+            initial = self._tiles.tile_of(loop.iter_args[index])
             buffer = initial.buffer
             is_whole = buffer and initial.fills(buffer) and initial.own == initial.shape
             if buffer and is_whole and buffer not in taken and self._buffers.may_overwrite(buffer):

@@ -49,7 +49,9 @@ def _wrapped(builder: TileBuilder, to_byte: tile.CastOp) -> SSAValue:
 
 def _is_half(value: SSAValue) -> bool:
     if (number := splat_of(value)) is not None:
-        return abs(number) <= np.finfo(np.float16).max and float(np.float16(number)) == number
+        return (
+            abs(number) <= float(np.finfo(np.float16).max) and float(np.float16(number)) == number
+        )
     if isinstance(op := value.owner, tile.BroadcastOp | tile.ExpandOp):
         return _is_half(op.source)
     return isinstance(op, tile.CastOp) and (tile.element_of(op.source), f16) in {

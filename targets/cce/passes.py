@@ -1,4 +1,4 @@
-"""The cce passes as `xdsl-opt` knows them. One that refuses its input leaves the module untouched."""
+"""The cce passes as `xdsl-opt` knows them. A refusal leaves the module untouched."""
 
 from __future__ import annotations
 

@@ -61,7 +61,7 @@ class TileConverter:
         self._totals: dict[SSAValue, Buffer] = {}
         self._deferred: dict[Operation, list[Callable[[], None]]] = defaultdict(list)
 
-    def tile(self, value: SSAValue) -> Tile:
+    def tile_of(self, value: SSAValue) -> Tile:
         return self._tiles[origin(value)]
 
     def bind(self, value: SSAValue, result: Tile) -> None:
@@ -149,7 +149,7 @@ class TileConverter:
                 self.transfers.multiply(lhs, rhs, total, first=is_zero(op.addend))
                 self.define_sum(op.result)
             case tile.ReduceOp() if not tile.is_tile(op.result):
-                reduced = self.vector.reduce(op.kind.data, self.tile(op.source), 0)
+                reduced = self.vector.reduce(op.kind.data, self.tile_of(op.source), 0)
                 self.scalars[op.result] = self.vector.element(reduced)
             case _:
                 self._compute(op)
@@ -182,7 +182,7 @@ class TileConverter:
         if self.routes.stores_from_cube(op) and (total := self.routes.sum_in(op.tile)):
             self.transfers.store_sum(self.total(total), self._window(op))
         else:
-            self.transfers.store(self.tile(op.tile), self._window(op), atomic=atomic)
+            self.transfers.store(self.tile_of(op.tile), self._window(op), atomic=atomic)
 
     def _splat(self, scalar: SSAValue, shape: tuple[int, ...]) -> Tile:
         value, known = self.scalars[scalar], constant_of(self.scalars[scalar])
@@ -223,8 +223,8 @@ class TileConverter:
         if isinstance(op, tile.IotaOp):
             return vector.iota(shape[0])
         first = op.operands[0]
-        source = self.tile(first) if tile.is_tile(first) else self._splat(first, shape)
-        others = [self.tile(operand) for operand in op.operands[1:] if tile.is_tile(operand)]
+        source = self.tile_of(first) if tile.is_tile(first) else self._splat(first, shape)
+        others = [self.tile_of(operand) for operand in op.operands[1:] if tile.is_tile(operand)]
         match op:
             case tile.BroadcastOp():
                 own = (*[1] * (len(shape) - len(source.own)), *source.own)

@@ -132,7 +132,9 @@ class Transfers:
             views.append(
                 self._builder.result(tile.TransposeOp(view)) if factor.transposed else view
             )
-        product = self._builder.insert(tile.AccumulateOp(*views, total=self._buffers.part(total)))
+        product = self._builder.insert(
+            tile.AccumulateOp(views[0], views[1], self._buffers.part(total))
+        )
         if first:
             product.attributes[FIRST] = UnitAttr()
 

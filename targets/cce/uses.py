@@ -37,7 +37,7 @@ def uses_of(value: SSAValue) -> Iterator[Use]:
     for use in value.uses:
         parent = use.operation.parent_op()
         passes_on = isinstance(use.operation, pipe.YieldOp | scf.YieldOp) and parent is not None
-        if passes_on and origin(result := parent.results[use.index]) is origin(value):  # type: ignore[union-attr]
+        if passes_on and origin(result := parent.results[use.index]) is origin(value):
             yield from uses_of(result)
         else:
             yield use

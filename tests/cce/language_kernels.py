@@ -62,7 +62,7 @@ def any_strides(a, c, e, f):
 
 @case(normal(3, 5, 7, 9), zeros(3, 5, 7, 9), zeros(9, 7, 5, 3), zeros(5, 7, 9))
 def four_axes(a, c, t, r):
-    for i in tp.grid(1):
+    for _ in tp.grid(1):
         x = tp.load(a, (0, 0, 0, 0), (3, 5, 7, 9))
         y = x
         for ax in (0, 1, 2, 3):
@@ -78,7 +78,7 @@ def four_axes(a, c, t, r):
 
 @case(normal(50, dtype=i32), normal(50, dtype=i32), zeros(9, 50, dtype=i32), 3)
 def integers(a, b, c, n):
-    for i in tp.grid(1):
+    for _ in tp.grid(1):
         x = tp.load(a, 0, 50)
         y = tp.load(b, 0, 50)
         tp.store(c, (0, 0), x // 7 + x % 5)
@@ -157,7 +157,7 @@ def int8_both_ways_round(a, b, c, e, f):
     normal(30, 20, dtype=i32),
 )
 def wide_integer_products(a, b, c, e, f):
-    for i in tp.grid(1):
+    for _ in tp.grid(1):
         tp.store(
             c,
             (0, 0),
@@ -234,7 +234,7 @@ def old_value_in_a_later_stage(a, c):
 
 @case(normal(32, 64), zeros(32, 64), 3)
 def slices(a, c, n):
-    for i in tp.grid(1):
+    for _ in tp.grid(1):
         x = tp.load(a, (0, 0), (32, 64))
         s = tp.zeros((32, 1), tp.float32)
         for j in range(n):
@@ -254,7 +254,7 @@ def matrix_by_vector(a, v, c):
 
 @case(normal(70, 0, dtype=f16), normal(0, 50, dtype=f16), normal(70, 50))
 def empty_product(a, b, c):
-    for i in tp.grid(1):
+    for _ in tp.grid(1):
         acc = tp.zeros((128, 128), tp.float32)
         for k in tp.pipeline(0, a.shape[1], 64):
             acc += tp.load(a, (0, k), (128, 64)) @ tp.load(b, (k, 0), (64, 128))
@@ -263,7 +263,7 @@ def empty_product(a, b, c):
 
 @case(normal(3000), zeros(3000))
 def long_scan(a, c):
-    for i in tp.grid(1):
+    for _ in tp.grid(1):
         t = 0.0
         for k in tp.pipeline(0, 3000, 4096, depth=2):
             x = tp.load(a, k, 4096)
@@ -273,13 +273,13 @@ def long_scan(a, c):
 
 @case(normal(300))
 def recurrence_through_memory(a):
-    for i in tp.grid(1):
+    for _ in tp.grid(1):
         for k in tp.pipeline(0, 260, 8, depth=3):
             tp.store(a, k + 32, tp.load(a, k, 8) * 0.5 + a[k])
 
 
 @case(normal(64, 600, dtype=f16), normal(600, 64, dtype=f16), zeros(64, 64), 2)
 def product_before_the_array(a, b, c, n):
-    for i in tp.grid(1):
+    for _ in tp.grid(1):
         x = tp.load(a, (-n, -16), (64, 640)) @ tp.load(b, (-16, 0), (640, 64))
         tp.store(c, (-n, 0), x)

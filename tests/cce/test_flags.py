@@ -189,6 +189,7 @@ def test_removing_any_one_set_or_wait_is_caught(name):
 def test_no_flag_is_spare(name, monkeypatch):
     """Each goes with all its sets and waits, so the counts agree and only a race can show it."""
     arrays, build = small(name)
+    short = [CASES[name].arguments(n, "odd", blocks=3, **CASES[name].small) for n in (0, 1)]
     emit, counts = flags.emit, []
 
     def emit_without_one(plan, cores):
@@ -200,7 +201,7 @@ def test_no_flag_is_spare(name, monkeypatch):
     monkeypatch.setattr(flags, "emit", emit_without_one)
     while not counts or len(counts) < counts[0]:
         k = build()
-        with pytest.raises(tp.RaceError, match="a race|a double set|nothing has been written"):
-            for given in (arrays, CASES[name].arguments(0, blocks=7, **CASES[name].small)):
+        with pytest.raises(tp.RaceError, match=r"a race|a double set|nothing has been written"):
+            for given in (arrays, *short):
                 k.simulate(*given, source=k.source)
     assert counts[0] > 10

@@ -96,14 +96,15 @@ class Text:
 
     def compare(self, predicate: str, a: Number, b: Number) -> Number:
         if isinstance(a, int) and isinstance(b, int):
-            return _COMPARISONS[predicate](a, b)
+            return bool(_COMPARISONS[predicate](a, b))
         return self.value(f"arith.cmpi {predicate}, {self.operand(a)}, {self.operand(b)} : index")
 
     def combine(self, name: str, conditions: list[Number], hint: str) -> Number:
         """With "andi" or "ori"."""
         if any(isinstance(c, int) and bool(c) == (name == "ori") for c in conditions):
             return name == "ori"
-        first, *rest = [c for c in conditions if isinstance(c, str)] or [name == "andi"]
+        unknown: list[Number] = [c for c in conditions if isinstance(c, str)]
+        first, *rest = unknown or [name == "andi"]
         for condition in rest:
             first = self.value(f"arith.{name} {first}, {condition} : i1", hint)
         return first

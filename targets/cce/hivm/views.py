@@ -91,16 +91,13 @@ class Memref:
             f"[{', '.join(map(str, row))}]" for row in (starts, sizes, [1] * len(sizes))
         )
         view = f"memref.subview {self.name}{lists} : {self.typed.type} to {part.typed.type}"
-        return replace(
-            part,
-            name=text.value(
-                view, f"{self.name.partition('.')[0]}_part".replace("_part_part", "_part")
-            ),
-        )
+        hint = self.name.partition(".")[0].removesuffix("_part")
+        return replace(part, name=text.value(view, f"{hint}_part"))
 
     def transposed(self, text: Text) -> Memref:
         result = replace(self, sizes=self.sizes[::-1], strides=self.strides[::-1])
-        view = f"memref.transpose {self.name} (i, j) -> (j, i) : {self.typed.type} to {result.typed.type}"
+        types = f"{self.typed.type} to {result.typed.type}"
+        view = f"memref.transpose {self.name} (i, j) -> (j, i) : {types}"
         return replace(result, name=text.value(view, "transposed"))
 
 

@@ -82,7 +82,8 @@ class _Writer:
         symbol = re.sub(
             r"^\d|\W", lambda m: f"_{ord(m[0]):x}", function.sym_name.data, flags=re.ASCII
         )
-        head = f"func.func @{symbol}({', '.join(parameters)}) attributes {{{', '.join(attributes)}}} {{"
+        signature = f"@{symbol}({', '.join(parameters)})"
+        head = f"func.func {signature} attributes {{{', '.join(attributes)}}} {{"
         return [head, *(f"  {line}" for line in text.lines()), "}"]
 
     def _parameter(self, argument: SSAValue) -> str:
@@ -230,9 +231,8 @@ class _Writer:
             copies.Transfer(text, op, array, offsets, values[op.buffer]).write()
         elif isinstance(op, cce.VectorOp):
             inputs = [values[v] if tile.shape_of(v) else self._typed(v) for v in op.inputs]
-            units.write_vector(
-                text, op, inputs, values[op.output], op.scratch and values[op.scratch]
-            )
+            scratch = None if op.scratch is None else values[op.scratch]
+            units.write_vector(text, op, inputs, values[op.output], scratch)
         elif isinstance(op, cce.ClearOp):
             copies.clear(text, values[op.buffer])
         elif isinstance(op, cce.MmadOp):

@@ -38,7 +38,7 @@ def copy(name: str, outside: View) -> float:
     *rows, columns = data.shape
     if columns > 1 and data.strides[-1] != data.itemsize:
         return data.size * BLOCK / BYTES_PER_CYCLE[name]
-    blocks = math.prod(rows) * -(-columns * data.itemsize // BLOCK)
+    blocks: int = math.prod(rows) * -(-columns * data.itemsize // BLOCK)
     return blocks * BLOCK / BYTES_PER_CYCLE[name]
 
 

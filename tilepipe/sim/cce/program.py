@@ -201,9 +201,8 @@ def _flag(op: Statement, sides: Sequence[str], ids: int) -> Callable[[Any], Inst
 
 def _product(op: Statement) -> Step:
     def issue(thread: Thread) -> None:
-        for pipe, part in cube.mmad_l1(
-            op, thread.values, *map(thread.memories.get, ("L0A", "L0B"))
-        ):  # type: ignore[arg-type]
+        l0a, l0b = thread.memories["L0A"], thread.memories["L0B"]
+        for pipe, part in cube.mmad_l1(op, thread.values, l0a, l0b):
             thread.core.issue(pipe, part, op)
 
     return issue

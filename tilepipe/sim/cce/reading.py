@@ -78,7 +78,8 @@ def memrefs_in(text: str) -> list[MemrefType]:
 
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
-    return np.dtype(dtypes.numpy_type(dtypes.NAMES_IN_IR[name]))
+    dtype: np.dtype[Any] = np.dtype(dtypes.numpy_type(dtypes.NAMES_IN_IR[name]))
+    return dtype
 
 
 def functions_in(source: str) -> list[Statement]:

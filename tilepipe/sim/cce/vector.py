@@ -54,6 +54,9 @@ def _function(statement: Statement, name: str) -> Callable[..., Any] | None:
         case "vtranspose":
             order = statement.axes("permutation")
             return lambda x: x.transpose(order)
+        case "varange":
+            size = memrefs_in(statement.rest)[0].sizes[0] or 0
+            return lambda start, step: start + step * np.arange(size)
         case "vcast":
             return _cast(statement)
     return _ELEMENTWISE.get(name)
@@ -84,9 +87,8 @@ def _check_aligned(view: View) -> None:
 def instruction(statement: Statement, name: str) -> Callable[[Values], Work] | None:
     inputs, outputs, scratch = map(statement.group, ("ins", "outs", "temp_buffer"))
     if name == "varange":
-        inputs, size = statement.operands[:2], memrefs_in(statement.rest)[0].sizes[0]
-        function: Any = lambda start, step: start + step * np.arange(size)  # noqa: E731
-    elif (function := _function(statement, name)) is None:
+        inputs = statement.operands[:2]
+    if (function := _function(statement, name)) is None:
         return None
 
     def work(values: Values) -> Work:
