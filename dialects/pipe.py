@@ -65,6 +65,9 @@ PART_STAGES, PART_ORDERS = "pipe.part_stages", "pipe.part_orders"
 """On a pipelined loop directly inside another: the three stages and the three orders that its
 prologue, body and epilogue have in the outer one, as arrays of i64."""
 
+PART_LABEL = "pipe.part_label"
+"""Beside those: the name of the step that the inner loop is."""
+
 MIN_VERSIONS = "pipe.min_versions"
 """On an allocation in a pipelined loop: the fewest slots that its ring may have."""
 

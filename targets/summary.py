@@ -54,8 +54,8 @@ def _children(parent: Operation, indent: str) -> Iterator[str]:
     for op in (op for region in parent.regions for block in region.blocks for op in block.ops):
         if isinstance(op, scf.ForOp) and is_pipelined(op):
             yield from _loop(op, indent)
-        elif (action := _action(op)) is not None:
-            yield f"{indent}{action}"
+        elif (action := action_of(op)) is not None:
+            yield f"{indent}{action}{_note_of(op)}"
         else:
             yield from _children(op, indent)
 
@@ -64,14 +64,14 @@ def _note_of(op: Operation) -> str:
     return f": {text}" if (text := note_of(op)) else ""
 
 
-def _action(op: Operation) -> str | None:
+def action_of(op: Operation) -> str | None:
     if isinstance(op, tile.WindowOp):
         verb = _VERBS.get(op.name, "load from")
-        return f"{verb} {tile.name_of(op.array)} at {where(op)}{_note_of(op)}"
+        return f"{verb} {tile.name_of(op.array)} at {where(op)}"
     if isinstance(op, memref.LoadOp | memref.StoreOp):
         verb = _VERBS.get(op.name, "load from")
         return f"scalar {verb} {tile.name_of(op.memref)} at {where(op)}"
-    return f"product at {where(op)}{_note_of(op)}" if isinstance(op, tile.ProductOp) else None
+    return f"product at {where(op)}" if isinstance(op, tile.ProductOp) else None
 
 
 def _loop(loop: scf.ForOp, indent: str) -> Iterator[str]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tilepipe.errors import Error
@@ -12,18 +15,12 @@ if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
     from tilepipe.compiler import Request
+    from tilepipe.definition import Origin
+    from tilepipe.explain.passes import Passes
+    from tilepipe.explain.report import Report
     from tilepipe.runtime.arguments import Argument
     from tilepipe.targets.program import Program
     from tilepipe.variants import Variant
-
-
-class Report(str):
-    """Text that a notebook or a prompt shows as it is, without quotes."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 class CompiledKernel:
@@ -32,10 +29,17 @@ class CompiledKernel:
 
     __module__ = "tilepipe"
 
-    def __init__(self, request: Request, variant: Variant[Any]) -> None:
+    def __init__(
+        self, request: Request, variant: Variant[Any], origin: Origin | None = None
+    ) -> None:
+        self._origin = origin
+        self._adopt(request, variant)
+
+    def _adopt(self, request: Request, variant: Variant[Any]) -> None:
         from tilepipe.runtime.dispatch import Dispatcher
 
         self._request, self._variant = request, variant
+        self._report: Report | None = None
         self._dispatcher = Dispatcher(request, variant)
         self._program: Program = variant.program
 
@@ -46,12 +50,18 @@ class CompiledKernel:
     @property
     def source(self) -> str:
         """The emitted text. For a GPU it is a standalone Python file with a `launch` function."""
-        return self._program.source
+        from tilepipe.explain.listing import LANGUAGES, Code
+
+        return Code(self._program.source, LANGUAGES[self.backend])
 
     @property
     def ir(self) -> ModuleOp:
         """The xDSL module that the source was written from."""
-        return self._program.module
+        from tilepipe.explain.listing import listing
+
+        module = self._program.module
+        vars(module)["_repr_html_"] = partial(listing, module, "mlir")
+        return module
 
     @property
     def binary(self) -> bytes:
@@ -66,9 +76,45 @@ class CompiledKernel:
     def target(self) -> Target:
         return self._request.target
 
-    def explain(self) -> str:
-        """The schedule, how each load and product is done and why, and the resources used."""
-        return Report("\n".join(self._variant.report()))
+    def explain(self, /, *args: Any, brief: bool = False) -> Report:
+        """The schedule, how each load is done and why, a modelled timeline, the memory map, the
+        bottleneck, and the change most likely to help. It is text, and in a notebook a picture.
+
+        `brief` gives only the schedule and the resources, and compiles nothing again. With `args`
+        it describes the code that those arguments get, and on Ascend draws its simulation.
+        """
+        kernel, arguments = self, self._accept(args, {}) if args else None
+        if arguments is not None:
+            kernel = copy.copy(self)
+            kernel._adopt(self._request, self._dispatcher.variant_for(arguments))
+        if brief:
+            from tilepipe.explain.report import Report, Summary
+
+            return Report.of(Summary(kernel._variant.report()))
+        if kernel._report is None:
+            from tilepipe.explain.kernel import explain
+
+            kernel._report = explain(kernel, arguments)
+        return kernel._report
+
+    def passes(self) -> Passes:
+        """The IR after each pass that changes it, with its difference from the last."""
+        from tilepipe.explain.passes import record_passes
+
+        return record_passes(self._request, tuple(self._variant.facts))
+
+    def reschedule(self, /, **steps: Any) -> CompiledKernel:
+        """This kernel compiled with other stages and orders, as `Kernel.reschedule` takes them."""
+        request, new = self._rescheduled_request(steps), copy.copy(self)
+        new._adopt(request, request.variant_assuming(tuple(self._variant.facts)))
+        new._origin = self._origin and self._origin.rescheduled(steps)
+        return new
+
+    def _rescheduled_request(self, steps: Mapping[str, Any]) -> Request:
+        from tilepipe.lowering.rescheduling import reschedule
+
+        reschedule(module := self._request.module.clone(), steps)
+        return replace(self._request, module=module, _variants={})
 
     @property
     def attributes(self) -> Any:

@@ -97,16 +97,22 @@ class Request:
     def _build(
         self, facts: Sequence[tile.ArrayFacts], module: ModuleOp, default_depth: int
     ) -> Variant[Any]:
+        program = self.lower(facts, module, default_depth)
+        variant = Variant.class_for(self.target)(facts, program, self.target, self.written)
+        variant.build()
+        return variant
+
+    def lower(
+        self, facts: Sequence[tile.ArrayFacts], module: ModuleOp, default_depth: int
+    ) -> Program:
+        """`module` is a copy of the kernel. It makes no binary."""
         (function,) = ops_of(module, func.FuncOp)
         function.arg_attrs = ArrayAttr(
             DictionaryAttr({**tile.argument_attributes(argument), **known.to_attributes()})
             for argument, known in zip(function.args, facts)
         )
         _, lower = backend_for(function, self.backend)
-        program = lower(module, default_depth)
-        variant = Variant.class_for(self.target)(facts, program, self.target, self.written)
-        variant.build()
-        return variant
+        return lower(module, default_depth)
 
 
 def _count_faults(variant: Variant[Any]) -> tuple[int, int]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,8 @@ from tilepipe.targets.configs import resolve
 from tilepipe.targets.target import Target, TargetLike
 
 if TYPE_CHECKING:
+    from tilepipe.compiler import Request
+    from tilepipe.frontend.trace import ParameterType
     from tilepipe.runtime.arguments import Argument
 
 _OPTIONS = ("target", "backend")
@@ -60,6 +64,7 @@ class Kernel:
         self._positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         self._mutable_defaults = list(filter(_may_change, (function.__kwdefaults__ or {}).values()))
         self._launched: dict[object, tuple[CompiledKernel, Observations]] = {}
+        self._reschedulings: tuple[Mapping[str, Any], ...] = ()
         functools.update_wrapper(self, function)
         written = self._source.definition.args
         for parameter in filter(None, (written.vararg, written.kwarg)):
@@ -92,6 +97,28 @@ class Kernel:
         arguments, constants = self._bind(args, constants)
         chosen = Target(self._target(arguments, target))
         return self._compile(arguments, constants, chosen, backend)[0]
+
+    def reschedule(self, /, **steps: Any) -> Kernel:
+        """A new kernel, in which each named step has this stage, or this (stage, order).
+
+        A tile that a pipeline loads outside any step goes by its variable's name. None leaves a
+        number to the scheduler, and `depth=n` sets the depth. This kernel stays as it is.
+        """
+        from tilepipe.frontend.outlook import step_names
+        from tilepipe.lowering.rescheduling import DEPTH, check_value, unknown_step
+
+        names = step_names(self._source)
+        for name, value in steps.items():
+            check_value(name, value)
+            if names is not None and name not in (*names, DEPTH):
+                raise unknown_step(name, names, self._source.place(self._source.definition))
+        return self._rescheduled(steps)
+
+    def _rescheduled(self, steps: Mapping[str, Any]) -> Kernel:
+        new = object.__new__(type(self))
+        vars(new).update(vars(self), _launched={})
+        new._reschedulings += (copy.deepcopy(steps),)
+        return new
 
     def __call__(
         self, *args: Any, target: Any = None, backend: str | None = None, **keywords: Any
@@ -174,18 +201,64 @@ class Kernel:
         target: Target,
         backend: str | None,
     ) -> tuple[CompiledKernel, Observations]:
-        from tilepipe.compiler import Request
-        from tilepipe.frontend.trace import trace_kernel
         from tilepipe.runtime.arguments import type_of
 
         types = {name: type_of(argument) for name, argument in arguments.items()}
+        request = self._request(types, constants, target, backend, observations := Observations())
+        variant = request.variant_assuming(_dispatch().relevant_facts(target, arguments))
+        origin = Origin(self, constants, list(map(_without_data, arguments.values())))
+        return CompiledKernel(request, variant, origin), observations
+
+    def _request(
+        self,
+        types: Mapping[str, ParameterType],
+        constants: Mapping[str, Any],
+        target: Target,
+        backend: str | None,
+        observations: Observations,
+    ) -> Request:
+        from tilepipe.compiler import Request
+        from tilepipe.frontend.trace import trace_kernel
+        from tilepipe.lowering.rescheduling import reschedule
+
         own = {
             name: value for name, value in constants.items() if name in self._signature.parameters
         }
-        observations = Observations()
         module = trace_kernel(self._source, types, own, observations)
+        for steps in self._reschedulings:
+            reschedule(module, steps)
         flags = {k: bool(constants[k]) for k in _FLAGS if k not in self._signature.parameters}
         options = Options(backend, num_warps=constants.get("num_warps"), **flags)
-        request = Request.of(module, types, target, options)
-        variant = request.variant_assuming(_dispatch().relevant_facts(target, arguments))
-        return CompiledKernel(request, variant), observations
+        return Request.of(module, types, target, options)
+
+
+def _without_data(argument: Argument) -> Argument:
+    from tilepipe.runtime.arrays import Array
+
+    if not isinstance(argument, Array):
+        return argument
+    return Array(0, argument.shape, argument.strides, argument.dtype)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a kernel was compiled from, so that a report can try other constants."""
+
+    kernel: Kernel
+    constants: Mapping[str, Any]
+    examples: Sequence[Argument]
+
+    def rescheduled(self, steps: Mapping[str, Any]) -> Origin:
+        return replace(self, kernel=self.kernel._rescheduled(steps))
+
+    def tile_sizes(self) -> dict[str, int]:
+        from tilepipe.frontend.outlook import tile_sizes
+
+        sizes = {name: self.constants[name] for name in tile_sizes(self.kernel._source)}
+        return {name: size for name, size in sizes.items() if type(size) is int}
+
+    def request(self, like: Request, changes: Mapping[str, Any]) -> Request:
+        constants = {**self.constants, **changes}
+        return self.kernel._request(
+            like.types, constants, like.target, like.backend, Observations()
+        )

@@ -6,6 +6,7 @@ import difflib
 import linecache
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any, Self
 
 from xdsl.utils.exceptions import DiagnosticException
 
@@ -51,7 +52,61 @@ class Error(DiagnosticException):
         return "\n".join(filter(None, [f"{self.place}: {headline}", self._excerpt, details]))
 
 
-class ScheduleError(Error):
+@dataclass(frozen=True)
+class Reversal:
+    """A schedule that runs `target` of iteration `distance` before `source` of iteration 0."""
+
+    names: tuple[str, ...]
+    source: int
+    target: int
+    distance: int
+    asked: tuple[tuple[int, int], ...]
+    nearest: tuple[tuple[int, int], ...]
+    """The stage and the order of each component, as asked for and in the nearest legal schedule."""
+
+
+@dataclass(frozen=True)
+class Access:
+    who: str
+    does: str
+    """Such as "writes"."""
+    line: Place | int | None = None
+    """A number is a line of the file that the error is in."""
+
+
+@dataclass(frozen=True)
+class Race:
+    memory: str
+    earlier: Access
+    later: Access
+
+
+class DrawnError(Error):
+    """In a notebook it comes with a picture."""
+
+    evidence: Reversal | Race | None = None
+
+    def showing(self, evidence: Reversal | Race) -> Self:
+        self.evidence = evidence
+        return self
+
+    def _view(self) -> Any:
+        from tilepipe.explain.faults import Fault
+
+        return Fault(self)
+
+    def _repr_html_(self) -> str:
+        return str(self._view()._repr_html_())
+
+    def _repr_svg_(self) -> str:
+        return str(self._view()._repr_svg_())
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython calls this when the error ends a cell."""
+        return list(self._view().end_cell())
+
+
+class ScheduleError(DrawnError):
     """A schedule is malformed, or would change the loop's result."""
 
     __module__ = "tilepipe"
@@ -63,7 +118,7 @@ class CapacityError(Error):
     __module__ = "tilepipe"
 
 
-class RaceError(Error):
+class RaceError(DrawnError):
     """A simulation found a race, a deadlock, or an access to memory that it must not touch."""
 
     __module__ = "tilepipe"

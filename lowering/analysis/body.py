@@ -109,6 +109,18 @@ class LoopBody:
     def describe(self, index: int) -> str:
         return describe_component(index, self.blocks[index])
 
+    def title(self, index: int) -> str:
+        """A word or two for a picture: the step's name, or else such as `load a` or `dot`."""
+        if (label := self.blocks[index].label) is not None:
+            return label.data
+        op = main_op(self.blocks[index])
+        verb = "dot" if isinstance(op, tile.ProductOp) else op_name(op).rpartition(".")[2]
+        if isinstance(op, tile.WindowOp):
+            return f"{'load' if isinstance(op, tile.CopyOp) else verb} {tile.name_of(op.array)}"
+        if isinstance(op, memref.LoadOp | memref.StoreOp) and op.memref.name_hint:
+            return f"{verb} {op.memref.name_hint}"
+        return verb
+
     def loose_op(self, value: SSAValue) -> Operation | None:
         """The loose op that computes `value`, if one does."""
         if isinstance(value, OpResult) and value.op.parent is self.loop.body.block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilepipe.dialects.locations import describe_op, place_of
-from tilepipe.errors import ScheduleError
+from tilepipe.errors import Reversal, ScheduleError
 from tilepipe.lowering.analysis.accesses import describe_root
 from tilepipe.lowering.analysis.body import LoopBody, describe_component
 from tilepipe.lowering.analysis.edges import Edge
@@ -17,13 +17,16 @@ from tilepipe.lowering.analysis.schedule import Schedule, nearest_legal
 def check_legal(body: LoopBody, schedule: Schedule, edges: Sequence[Edge]) -> None:
     broken = next((edge for edge in edges if not schedule.respects(edge)), None)
     if broken is not None:
+        nearest = nearest_legal(schedule, edges)
+        names = tuple(map(body.title, range(len(body.blocks))))
+        asked, legal = (tuple(zip(s.stages, s.orders)) for s in (schedule, nearest))
         raise ScheduleError(
             f"the schedule ({schedule}) would change this loop's result\n"
             f"{explain_edge(body, broken)},\n"
             "but the schedule runs them the other way round.\n"
-            f"The nearest legal schedule is {nearest_legal(schedule, edges)}.",
+            f"The nearest legal schedule is {nearest}.",
             place_of(body.loop),
-        )
+        ).showing(Reversal(names, broken.source, broken.target, broken.distance, asked, legal))
 
 
 def explain_edge(body: LoopBody, edge: Edge) -> str:

@@ -46,12 +46,14 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     handed_over = [loop for loop in loops if _triton_can_pipeline(loop, revisited)]
     run(prepare, module)
     num_warps = choose_warps(module)
-    apply_pattern(ScheduleLoop(default_depth), module)
+    apply_pattern(ScheduleLoop(default_depth, depth_only=True), module)
 
     loops = pipelined_loops(module)
     depths = {loop: LoopPlan.of(loop).schedule.last_stage + 1 for loop in loops}
     for loop in loops:
+        chosen = note_of(loop)
         if loop in handed_over:
+            loop.attributes[HANDED_OVER] = IntegerAttr(depths[loop], i64)
             note(loop, f"left to Triton's pipeliner as num_stages={depths[loop]}")
         else:
             note(loop, "expanded with its tiles in registers, so its loads are synchronous")
@@ -60,11 +62,12 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
                 losses.append(
                     ScheduleError(f"this loop is {note_of(loop)}; {way_out}", place_of(loop))
                 )
+        note(loop, "; ".join(filter(None, [note_of(loop), chosen])))
     schedule = summarize(module)
     with as_pass("hand_over", module):
         for loop in loops:
             if loop in handed_over:
-                _hand_over(loop, depths[loop])
+                _hand_over(loop)
     run(expand_loops, module)
     run(hazards.order_accesses, module, revisited)
     run(finish, module)
@@ -142,7 +145,7 @@ def _triton_can_pipeline(loop: scf.ForOp, revisited: Collection[SSAValue]) -> bo
     return True
 
 
-def _hand_over(loop: scf.ForOp, depth: int) -> None:
+def _hand_over(loop: scf.ForOp) -> None:
     for block in ops_of(loop, pipe.BlockOp):
         dissolve(block)
-    loop.attributes = {HANDED_OVER: IntegerAttr(depth, i64)}
+    loop.attributes = {HANDED_OVER: loop.attributes[HANDED_OVER]}

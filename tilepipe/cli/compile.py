@@ -21,15 +21,22 @@ from tilepipe.targets.target import Target
 
 _OPTIONS = ("num_warps", "strict", "warp_specialize")
 
+Compiled = tuple[str, CompiledKernel, Sequence[str]]
+"""A name for its files, the kernel, and lines about what was assumed."""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", required=True, help="such as nvidia/nvidia-h100, or JSON")
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="without it, only report")
+    add_kernel_arguments(parser)
+
+
+def add_kernel_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
         type=Path,
         help="a Python file with @tp.kernel functions, which is run; or a .mlir file",
     )
-    parser.add_argument("--target", required=True, help="such as nvidia/nvidia-h100, or JSON")
-    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="without it, only report")
     parser.add_argument("--backend", help="gluon, triton, cce or cpu; by default the target's best")
     parser.add_argument("--kernel", metavar="NAME", help="by default, every kernel in the file")
     parser.add_argument("--strict", action="store_true", help="fail where a schedule is not kept")
@@ -52,6 +59,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    files: dict[str, bytes] = {}
+    for name, compiled, remarks in compile_file(options):
+        print(compiled.explain(brief=True), *remarks, sep="\n")
+        for extension, data in compiled._variant.files().items():
+            files[f"{name}.{extension}"] = data.encode() if isinstance(data, str) else data
+    if options.output is not None:
+        _write({options.output / name: data for name, data in files.items()}, options.output)
+
+
+def compile_file(options: argparse.Namespace) -> Iterator[Compiled]:
     if not options.file.is_file():
         raise Error(f"{options.file} is not a file")
     examples = assignments(options.arg, "--arg")
@@ -60,12 +77,7 @@ def run(options: argparse.Namespace) -> None:
     }
     constants |= {"strict": True} if options.strict else {}
     compile_all = _compile_mlir if options.file.suffix == ".mlir" else _compile_python
-    files: dict[str, bytes] = {}
-    for name, compiled in compile_all(options, Target(options.target), examples, constants):
-        for extension, data in compiled._variant.files().items():
-            files[f"{name}.{extension}"] = data.encode() if isinstance(data, str) else data
-    if options.output is not None:
-        _write({options.output / name: data for name, data in files.items()}, options.output)
+    return compile_all(options, Target(options.target), examples, constants)
 
 
 def _check_names(given: Collection[str], known: Collection[str]) -> None:
@@ -78,7 +90,7 @@ def _compile_python(
     target: Target,
     examples: Mapping[str, str],
     constants: Mapping[str, Any],
-) -> Iterator[tuple[str, CompiledKernel]]:
+) -> Iterator[Compiled]:
     kernels = _kernels_in(options.file, options.kernel)
     known = {name for kernel in kernels.values() for name in kernel._signature.parameters}
     _check_names([*examples, *constants], known)
@@ -93,9 +105,8 @@ def _compile_python(
         compiled = kernel.compile(
             *arguments.values(), target=target, backend=options.backend, **own
         )
-        print(compiled.explain())
-        print("for arguments like", ", ".join(map(describe_example, arguments, arguments.values())))
-        yield name, compiled
+        described = ", ".join(map(describe_example, arguments, arguments.values()))
+        yield name, compiled, [f"for arguments like {described}"]
 
 
 def _compile_mlir(
@@ -103,7 +114,7 @@ def _compile_mlir(
     target: Target,
     examples: Mapping[str, str],
     constants: Mapping[str, Any],
-) -> Iterator[tuple[str, CompiledKernel]]:
+) -> Iterator[Compiled]:
     from tilepipe import importing
 
     if examples:
@@ -112,9 +123,8 @@ def _compile_mlir(
     compiled = importing.compile(
         options.file, target=target, backend=options.backend, function=options.kernel, **constants
     )
-    print(compiled.explain())
     # A function's name may be any text, and must not lead out of the folder.
-    yield re.sub(r"\W", "_", compiled._program.entry), compiled
+    yield re.sub(r"\W", "_", compiled._program.entry), compiled, []
 
 
 def _write(files: dict[Path, bytes], folder: Path) -> None:

@@ -132,7 +132,7 @@ def _mark_parts(step: pipe.BlockOp, ops: list[Operation]) -> None:
             "into steps of its own, and start what the loop carries before this one",
             place_of(step),
         )
-    work[0].attributes |= step.attributes
+    work[0].attributes |= step.attributes | {pipe.PART_LABEL: step.properties["label"]}
     for op in ops:
         op.detach()
         Rewriter.insert_op(op, InsertPoint.before(step))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilepipe.errors import RaceError
+from tilepipe.errors import Access, Race, RaceError
 from tilepipe.sim.cce import costs
 from tilepipe.sim.cce.memory import View
 from tilepipe.sim.cce.reading import Statement
@@ -150,6 +150,12 @@ class Pipe:
                 raise RaceError(
                     f"a race: it {kind} {view.describe()}, which {other.name} at line {other.line} "
                     f"{rival[0]} on {pipe}, and {reason}"
+                ).showing(
+                    Race(
+                        view.describe(),
+                        Access(str(pipe), rival[0], other.line),
+                        Access(str(self), kind, statement.line),
+                    )
                 )
         for view, kind in work.accesses:
             view.record((self.number, kind), stamp)

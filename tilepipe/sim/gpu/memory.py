@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from tilepipe.errors import RaceError
+from tilepipe.errors import Access, Race, RaceError
 from tilepipe.sim.gpu.order import GENERIC, Clock, Engine, Timeline
 
 Offsets = NDArray[np.int64]
@@ -73,7 +73,12 @@ class GlobalArray:
         for (other, earlier), stamps in self._stamps.items():
             conflicts = earlier != action or action == "write"
             if conflicts and (reason := self._race(stamps[cells], other, earlier, timeline)):
-                raise RaceError(f"{action} of an element of `{self.name}` that {reason}")
+                who = "another block" if reason.startswith("another") else str(other.engine)
+                sides = Access(who, f"{earlier}s"), Access(str(timeline.engine), f"{action}s")
+                race = Race(f"`{self.name}`", *sides)
+                raise RaceError(f"{action} of an element of `{self.name}` that {reason}").showing(
+                    race
+                )
         if (timeline, action) not in self._stamps:
             self._stamps[timeline, action] = np.zeros(self._is_element.size, np.int32)
         stamps = self._stamps[timeline, action]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilepipe.errors import RaceError
+from tilepipe.errors import Access, Race, RaceError
 from tilepipe.sim.gpu.order import GENERIC, Clock, Engine, Timeline, emitted_line
 from tilepipe.sim.gpu.tensors import Tensor
 
@@ -24,6 +24,9 @@ class _Access(NamedTuple):
     writes: bool
     region: int
     """A bit for each element of the allocation."""
+
+    def at(self, line: int) -> Access:
+        return Access(str(self.timeline.engine), "writes" if self.writes else "reads", line)
 
 
 class Allocation:
@@ -38,7 +41,8 @@ class Allocation:
         for old, (stamp, line) in self._latest.items():
             conflicts = (writes or old.writes) and old.region & region
             if conflicts and (message := self._race(old, stamp, new)):
-                raise RaceError(f"{message} (see line {line})")
+                race = Race("shared memory", old.at(line), new.at(emitted_line()))
+                raise RaceError(f"{message} (see line {line})").showing(race)
         if writes:
             self._written |= region
         elif region & self._written != region:

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xdsl.ir import Operation
 
-from tilepipe.dialects.locations import describe_op
-from tilepipe.errors import Error, RaceError
+from tilepipe.dialects.locations import describe_op, place_of
+from tilepipe.errors import Access, Error, Race, RaceError
 
 Cells = NDArray[np.intp] | int
 """Positions in a storage."""
@@ -168,11 +168,22 @@ class Memory:
                     f"race on {storage.name}: this {'writes' if writes else 'reads'} an element "
                     f"that {describe_op(other.op)} may still be "
                     f"{'writing' if other.writes else 'reading'}; wait for it first"
+                ).showing(
+                    Race(
+                        storage.name,
+                        _access(other.op, other.writes, other.job),
+                        _access(self.op, writes, job),
+                    )
                 )
         if job is not None:
             access = OpenAccess(storage, cells, writes, self.op, job, in_order)
             storage.open.append(access)
             job.accesses.append(access)
+
+
+def _access(op: Operation, writes: bool, job: Job | None) -> Access:
+    who = "the program" if job is None else "asynchronous work"
+    return Access(who, "writes" if writes else "reads", place_of(op))
 
 
 def _intersect(a: Cells, b: Cells) -> bool:

@@ -1,0 +1,108 @@
+"""`tilepipe explain`: show the pipelines in a Python or MLIR file, as text or as a picture."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from tilepipe.cli import check
+from tilepipe.cli.compile import add_kernel_arguments, assignments, compile_file
+from tilepipe.compiled import CompiledKernel
+from tilepipe.dialects import parse, pipe
+from tilepipe.errors import Error, RaceError, ScheduleError
+from tilepipe.explain.faults import Fault
+from tilepipe.explain.report import Report, check_suffix, save
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", help="such as nvidia/nvidia-h100; else the IR's, or this CPU")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="a page (.html), a picture (.svg) or .txt"
+    )
+    add_kernel_arguments(parser)
+    parser.add_argument(
+        "--reschedule",
+        action="append",
+        default=[],
+        metavar="STEP=STAGE[,ORDER]",
+        help="move a step, and show both schedules side by side",
+    )
+    views = parser.add_mutually_exclusive_group()
+    views.add_argument("--passes", action="store_true", help="show what each pass changes instead")
+    views.add_argument(
+        "--simulate", action="store_true", help="first look for races, on arrays of zeros"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.output is not None:
+        check_suffix(options.output)
+        if options.output.resolve() == options.file.resolve():
+            raise Error(f"{options.output} is the input; choose another output")
+    try:
+        report = _report(options)
+    except (ScheduleError, RaceError) as error:
+        fault = Fault(error)
+        if options.output is not None:
+            save(fault, options.output)
+            print(f"wrote {options.output}", file=sys.stderr)
+        raise Error(str(fault)) from None
+    if options.output is None:
+        print(report)
+    else:
+        report.save(options.output)
+        print(f"wrote {options.output}")
+
+
+def _report(options: argparse.Namespace) -> Report:
+    from tilepipe.explain.comparison import compare
+
+    steps = {
+        name: _numbers(t) for name, t in assignments(options.reschedule, "--reschedule").items()
+    }
+    if options.file.suffix == ".mlir" and options.file.is_file():
+        _prepare_ir(options)
+    options.target = options.target or "llvm"
+    reports = []
+    for _, kernel, remarks in compile_file(options):
+        changed = kernel.reschedule(**steps) if steps else kernel
+        if options.simulate:
+            _simulate(changed)
+        if options.passes:
+            reports.append(Report.of(changed.passes()))
+        else:
+            reports.append(compare(before=kernel, after=changed) if steps else kernel.explain())
+        for remark in remarks:
+            print(f"{kernel._program.entry}: {remark}", file=sys.stderr)
+    return Report.of(*(part for report in reports for part in report.contents))
+
+
+def _numbers(text: str) -> Any:
+    try:
+        numbers = tuple(map(int, text.strip("()").split(",")))
+    except ValueError:
+        raise Error(f"--reschedule takes a stage, or STAGE,ORDER; not {text!r}") from None
+    return numbers[0] if len(numbers) == 1 else numbers
+
+
+def _prepare_ir(options: argparse.Namespace) -> None:
+    """IR that has its own waits may race, so it is checked."""
+    from tilepipe.lowering.raising import choose_function
+    from tilepipe.targets.imported import own_target
+
+    module = parse(options.file.read_bytes(), str(options.file))
+    has_waits = any(
+        isinstance(op, pipe.AsyncOp | pipe.SignalOp | pipe.SlotOp) for op in module.walk()
+    )
+    if has_waits or options.simulate:
+        check.run(argparse.Namespace(file=options.file, function=options.kernel, arg=[], seed=0))
+    options.target = options.target or own_target(choose_function(module, options.kernel))
+
+
+def _simulate(kernel: CompiledKernel) -> None:
+    from tilepipe.explain.kernel import zeros_like
+
+    if kernel._origin is not None:
+        kernel.simulate(*zeros_like(kernel._origin.examples))

@@ -1,0 +1,1 @@
+"""Shows what the compiler did: reports, pictures and listings. All are made on demand."""

@@ -1,0 +1,211 @@
+"""Finds the one change most likely to help, by trying several in the timing model.
+
+Each is scheduled by the kernel's own back end. The best is then lowered to the end, and is only
+advised if it fits and keeps its schedule. No binary is made, so spills are only estimated.
+"""
+
+from __future__ import annotations
+
+import keyword
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from xdsl.dialects.builtin import MemRefType
+from xdsl.dialects.func import FuncOp
+
+from tilepipe.compiler import Request
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ops_of
+from tilepipe.errors import Error
+from tilepipe.explain.loops import Loop, timed_loops
+from tilepipe.explain.watching import Facts, first_schedule, lower_only
+from tilepipe.lowering.analysis.edges import Edge
+from tilepipe.lowering.analysis.schedule import Schedule, ranks
+from tilepipe.lowering.analysis.timing import Timing
+from tilepipe.lowering.analysis.timing.costs import leaves
+from tilepipe.lowering.rescheduling import named_steps
+from tilepipe.runtime.layouts import VECTOR_BYTES
+from tilepipe.targets.tl.writer import HANDED_OVER
+
+if TYPE_CHECKING:
+    from tilepipe.compiled import CompiledKernel
+
+LEAST_GAIN = 0.03
+_MAX_COMPONENTS, _MAX_MOVES, _MAX_SIZES, _MAX_LOWERED = 12, 2, 4, 3
+
+
+@dataclass(frozen=True)
+class Advice:
+    change: str | None
+    """None if nothing that was tried helps."""
+    gain: float
+    """The modelled share of the loops' time that it saves."""
+    tried: Sequence[tuple[str, str]]
+    """Each change, and its outcome."""
+    resizes: bool = False
+
+    def __str__(self) -> str:
+        if self.change is not None:
+            caveat = ", if the arrays are large and no format fixes that size" * self.resizes
+            return f"{self.change}, for {self.gain:.0%} less modelled time in the loops{caveat}"
+        if not self.tried:
+            return "none was found to try"
+        return (
+            f"none of the {len(self.tried)} tried both fits and saves {LEAST_GAIN:.0%} in the model"
+        )
+
+
+@dataclass(frozen=True)
+class _Trial:
+    change: str
+    request: Callable[[], Request]
+    facts: Facts
+    resizes: bool = False
+
+
+def advise(kernel: CompiledKernel, loops: Sequence[Loop]) -> Advice:
+    if not _time(loops):
+        return Advice(None, 0, ())
+    variant, outcomes, promising = kernel._variant, {}, []
+    lost = [loss.place for loss in variant.losses()]
+    for trial in _trials(kernel, loops):
+        try:
+            root = first_schedule(request := trial.request(), trial.facts)
+            others = timed_loops(root, lost if trial.facts == tuple(variant.facts) else ())
+            for scope in sorted(_overfull(others) - _overfull(loops)):
+                raise Error(f"it is estimated not to fit in {scope}")
+        except Error as error:
+            outcomes[trial.change] = _refusal(error)
+            continue
+        more = (_work(others) / _work(loops) or 1) if trial.resizes and _work(loops) else 1
+        gain = 1 - (_time(others) or _time(loops)) / more / _time(loops)
+        outcomes[trial.change] = _in_words(gain)
+        promising += [(gain, trial, request)] * (gain >= LEAST_GAIN)
+    promising.sort(key=lambda entry: -round(entry[0], 2))
+    for gain, trial, request in promising[:_MAX_LOWERED]:
+        try:
+            for loss in lower_only(request, trial.facts).losses[len(variant.program.losses) :]:
+                raise loss
+        except Error as error:
+            outcomes[trial.change] = _refusal(error)
+            continue
+        return Advice(trial.change, gain, list(outcomes.items()), trial.resizes)
+    return Advice(None, 0, list(outcomes.items()))
+
+
+def _overfull(loops: Sequence[Loop]) -> set[str]:
+    return {
+        scope
+        for loop in loops
+        for scope, capacity in loop.timing.model.capacities
+        if loop.timing.storage.usage.get(scope, 0) > capacity
+    }
+
+
+def _in_words(gain: float) -> str:
+    if abs(gain) < 0.005:
+        return "no change"
+    return f"{abs(gain):.0%} {'less' if gain > 0 else 'more'} time"
+
+
+def _refusal(error: Error) -> str:
+    return "no: " + error.message.partition("\n")[0].partition("; ")[0]
+
+
+def _time(loops: Sequence[Loop]) -> float:
+    return sum(loop.timing.interval for loop in loops if loop.is_innermost)
+
+
+def _work(loops: Sequence[Loop]) -> int:
+    """Of one iteration of each: its multiplications, or else the elements that it loads."""
+    ops = [pair for loop in loops if loop.is_innermost for pair in leaves(loop.op.body.block.ops)]
+    products = sum(
+        repeats * math.prod(tile.shape_of(op.lhs)) * tile.shape_of(op.rhs)[1]
+        for op, repeats in ops
+        if isinstance(op, tile.ProductOp)
+    )
+    return products or sum(
+        n * math.prod(op.reach) for op, n in ops if isinstance(op, tile.WindowOp)
+    )
+
+
+def _trials(kernel: CompiledKernel, loops: Sequence[Loop]) -> Iterator[_Trial]:
+    """The least invasive first, which wins a tie."""
+    request, facts = kernel._request, tuple(kernel._variant.facts)
+    depth = max(loop.depth for loop in loops)
+    depths = [{"depth": other} for other in (depth + 1, depth + 2, depth - 1) if other]
+    slowest = max((loop for loop in loops if loop.is_innermost), key=lambda x: x.timing.interval)
+    for changes in (*depths, *_best_moves(request, slowest)):
+        yield _Trial(_spelled(changes), partial(kernel._rescheduled_request, changes), facts)
+    aligned, relevant = tuple(_aligned(request, facts)), kernel._variant.relevant
+    pairs = zip(request.types, map(relevant, facts), map(relevant, aligned))
+    if names := [name for name, old, new in pairs if old != new]:
+        change = f"make the rows of {', '.join(names)} contiguous, and aligned to 16 bytes"
+        yield _Trial(change, lambda: request, aligned)
+    if (origin := kernel._origin) is not None:
+        for name, size in list(origin.tile_sizes().items())[:_MAX_SIZES]:
+            change = f"compile with {name}={2 * size}"
+            yield _Trial(change, partial(origin.request, request, {name: 2 * size}), facts, True)
+
+
+def _spelled(changes: Mapping[str, Any]) -> str:
+    if all(name.isidentifier() and not keyword.iskeyword(name) for name in changes):
+        return f"reschedule({', '.join(f'{name}={value}' for name, value in changes.items())})"
+    return f"reschedule(**{dict(changes)})"
+
+
+def _aligned(request: Request, facts: Facts) -> Iterator[tile.ArrayFacts]:
+    (function,) = ops_of(request.module, FuncOp)
+    loaded = {load.array for load in ops_of(function, tile.LoadOp)}
+    for argument, known in zip(function.args, facts):
+        if argument in loaded and isinstance(argument.type, MemRefType):
+            axis = known.unit_axis if known.unit_axis >= 0 else len(argument.type.shape) - 1
+            multiple = VECTOR_BYTES // tile.element_bytes(argument)
+            known = replace(
+                known, unit_axis=axis, alignment=VECTOR_BYTES, size_multiple=multiple, regular=True
+            )
+        yield known
+
+
+def _best_moves(request: Request, loop: Loop) -> list[dict[str, Any]]:
+    """Those that the model likes, of all ways to move a named step by a stage, or in the order."""
+    if len(loop.names) > _MAX_COMPONENTS or HANDED_OVER in loop.op.attributes:
+        return []
+    steps = named_steps(request.module)
+    by_place = {place_of(op): name for name, op in steps if isinstance(op, tile.LoadOp)}
+    known, names = {name for name, _ in steps}, {}
+    for index, block in enumerate(loop.body.blocks):
+        found = [by_place.get(place_of(op)) for op in ops_of(block, tile.WindowOp)]
+        if (name := block.label.data if block.label else next(iter(found), None)) in known:
+            names[index] = str(name)
+    model, has_orders = (
+        loop.timing.model,
+        any(block.order is not None for block in ops_of(request.module, pipe.BlockOp)),
+    )
+    edges = [Edge(edge.source, edge.target, edge.distance) for edge in model.dependences]
+    scored: list[tuple[int, int, int, Schedule]] = []
+    for index in names:
+        for schedule in _neighbours(loop.timing.schedule, index):
+            if schedule != loop.timing.schedule and all(map(schedule.respects, edges)):
+                timing = Timing(model, schedule)
+                if model.fits(timing.storage.usage):
+                    scored.append((round(timing.interval), len(scored), index, schedule))
+    scored = [entry for entry in scored if entry[0] < round(loop.timing.interval)]
+    moves = []
+    for _, _, index, schedule in sorted(scored)[:_MAX_MOVES]:
+        rest = [order for other, order in enumerate(schedule.orders) if other != index]
+        given = [index] if rest == sorted(rest) and not has_orders else names
+        moves.append({names[i]: (schedule.stages[i], schedule.orders[i]) for i in given})
+    return [move for number, move in enumerate(moves) if move not in moves[:number]]
+
+
+def _neighbours(schedule: Schedule, index: int) -> Iterator[Schedule]:
+    others = sorted(set(range(len(schedule.orders))) - {index}, key=schedule.orders.__getitem__)
+    for stage in (schedule.stages[index] + shift for shift in (0, -1, 1)):
+        stages = (*schedule.stages[:index], stage, *schedule.stages[index + 1 :])
+        for place in range(len(others) + 1) if stage >= 0 else ():
+            yield Schedule(stages, ranks([*others[:place], index, *others[place:]]))

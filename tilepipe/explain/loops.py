@@ -1,0 +1,163 @@
+"""A scheduled kernel's loops with their modelled times, and what becomes of each load."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from xdsl.dialects import memref, scf
+from xdsl.ir import Operation
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ancestors, chip_of, ops_of
+from tilepipe.errors import Place
+from tilepipe.lowering.analysis.body import LoopBody
+from tilepipe.lowering.analysis.timing import Timing
+from tilepipe.lowering.rewriting import is_pipelined
+from tilepipe.targets.summary import action_of, note_of, where
+from tilepipe.targets.tl.writer import HANDED_OVER
+
+_NAMES_LISTED = 4
+
+
+@dataclass(frozen=True)
+class Loop:
+    op: scf.ForOp
+    timing: Timing
+
+    @cached_property
+    def body(self) -> LoopBody:
+        return LoopBody.of(self.op)
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [self.body.title(index) for index in range(len(self.body.blocks))]
+
+    @property
+    def depth(self) -> int:
+        return self.timing.schedule.last_stage + 1
+
+    @property
+    def is_innermost(self) -> bool:
+        return not any(map(is_pipelined, self.op.body.walk()))
+
+    def bottleneck(self) -> str:
+        found, timing = self.timing.bottleneck, self.timing
+        names = [self.names[index] for index in found.components]
+        if not names:
+            return "none, since the loop does no work"
+        if found.kind == "engine":
+            return f"{found}, which is never idle ({_listed(names)})"
+        if found.kind == "recurrence":
+            return f"{found}: each iteration needs the last one's result, through {_listed(names)}"
+        if found.kind == "threads" and len(names) == 1:
+            return f"the {found.engine} engine: {names[0]} holds the threads for most of a step"
+        if found.kind == "threads":
+            return f"{found}: the threads do {_listed(names)} one after another"
+        waiter = names[1] if len(names) > 1 else "the end of the step"
+        latency = max((work.latency for work in timing.works(found.components[0])), default=0)
+        if found.kind == "slot":
+            return f"{found}: {waiter} cannot refill one until {names[0]} is done with it"
+        return f"{found}: {waiter} waits for {names[0]}, whose latency is {latency:,.0f} ns"
+
+    def figures(self) -> str:
+        timing, blocks = self.timing, self.timing.blocks_per_core
+        text = f"initiation interval {timing.interval:,.0f} ns, "
+        text += f"lower bound {timing.lower_bound:,.0f} ns"
+        if blocks > 1 and round(timing.alone) != round(timing.interval):
+            text += (
+                f", with {blocks} blocks to a core; {timing.alone:,.0f} ns for one alone, as drawn"
+            )
+        return text
+
+
+def _listed(names: Sequence[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = len(names) - _NAMES_LISTED
+    return ", ".join(names[:_NAMES_LISTED]) + f" and {more} more" * (more > 0)
+
+
+def timed_loops(root: Operation, lost: Collection[Place | None] = ()) -> list[Loop]:
+    """In source order. `lost` has the places of the schedule's losses."""
+    loops = []
+    for op in filter(is_pipelined, ops_of(root, scf.ForOp)):
+        blocks = range(len(LoopBody.of(op).blocks))
+        asynchronous = None
+        if place_of(op) in lost and HANDED_OVER in op.attributes:
+            asynchronous = range(0)
+        elif HANDED_OVER in op.attributes and _depth_of(op) > 1:
+            asynchronous = blocks
+        if blocks and (timing := Timing.of(op, asynchronous)) is not None:
+            loops.append(Loop(op, timing))
+    return loops
+
+
+def _depth_of(loop: scf.ForOp) -> int:
+    return 1 + max((block.number("stage") or 0 for block in LoopBody.of(loop).blocks), default=0)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    what: str
+    step: str
+    how: str
+    is_in_summary: bool
+    """The back end's own lines say as much."""
+
+
+def verdicts(root: Operation, lost: Collection[Place | None]) -> Iterator[Verdict]:
+    """For every loop, load, store and product, in source order."""
+    for op in root.walk():
+        block = next((outer for outer in ancestors(op) if isinstance(outer, pipe.BlockOp)), None)
+        step = "" if block is None else _describe_step(block)
+        if isinstance(op, scf.ForOp):
+            how, is_known = _how_loop_runs(op), is_pipelined(op) and _depth_of(op) > 1
+            yield Verdict(f"loop at {where(op)}", step, how, is_known)
+        elif (what := action_of(op)) is not None:
+            is_load = isinstance(op, tile.LoadOp | tile.CopyOp | memref.LoadOp)
+            how = note_of(op) or (_how_load_runs(op, block, lost) if is_load else "")
+            held = note_of(block) if is_load and block is not None else ""
+            yield Verdict(
+                what, step, "; ".join(filter(None, [how, held])), bool(note_of(op)) or not how
+            )
+
+
+def _describe_step(block: pipe.BlockOp) -> str:
+    name = f"{block.label.data}: " if block.label else ""
+    return f"{name}stage {block.number('stage')}, order {block.number('order')}"
+
+
+def _how_loop_runs(loop: scf.ForOp) -> str:
+    if not is_pipelined(loop):
+        block = loop.parent_op()
+        if isinstance(block, pipe.BlockOp) and block.label and block.label.data == "inner body":
+            return "pipelined, in three parts that are steps of the loop around it"
+        return "not pipelined, since it is a plain loop"
+    depth, remark = _depth_of(loop), note_of(loop) and f"; {note_of(loop)}"
+    if depth == 1:
+        return f"not pipelined: all of it is in one stage{remark}"
+    return f"pipelined, depth {depth}{remark}"
+
+
+def _how_load_runs(
+    op: Operation, block: pipe.BlockOp | None, lost: Collection[Place | None]
+) -> str:
+    """For the back ends that choose no engine for it."""
+    loop = None if block is None else block.parent_op()
+    lead = 0
+    if block is not None and isinstance(loop, scf.ForOp):
+        lead = _depth_of(loop) - 1 - (block.number("stage") or 0)
+    ahead = f", {lead} step{'s' * (lead > 1)} before the last stage" if lead else ""
+    if isinstance(op, memref.LoadOp):
+        return f"synchronous, like every load of a scalar{ahead}"
+    if chip_of(op).kind.data == "cce":
+        return f"asynchronous, on a pipe of its own{ahead}"
+    if loop is None or not lead:
+        return f"synchronous: it is in {'no pipeline' if loop is None else 'the last stage'}"
+    if HANDED_OVER not in loop.attributes:
+        return f"synchronous: plain Triton loads into registers{ahead}"
+    if place_of(loop) in lost:
+        return "synchronous: Triton's pipeliner left it so"
+    return f"left to Triton's pipeliner, which starts it early{ahead}"
