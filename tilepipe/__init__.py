@@ -113,6 +113,7 @@ _LAZY = {
     "list_tags": "targets.tags",
     "register_tag": "targets.tags",
     "compile": "importing",
+    "compare": "explain.comparison",
     "Runtime": "devices.runtime",
     "NdArray": "devices.ndarray",
     "Queue": "devices.queues",
