@@ -38,7 +38,7 @@ def clash(x, y):
     ("target", "wait", "broken", "engine"),
     [
         (A100, r"wait_group\(\d\)", "wait_group(9)", "cp.async"),
-        (ASCEND, r".*(set|wait)_flag\[<PIPE_MTE1>, <PIPE_M>.*", "", "MTE1 of cube core 0"),
+        (ASCEND, r".*_flag\[<PIPE_M>, <PIPE_FIX>.*", "", "FIX of cube core 0"),
     ],
 )
 def test_a_race_shows_both_accesses(target, wait, broken, engine):
