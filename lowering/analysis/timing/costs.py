@@ -148,7 +148,8 @@ class Costs:
             shaped = [v for v in (*op.results, *op.operands) if isinstance(v.type, TensorType)]
             if not shaped and not isinstance(op, memref.LoadOp | memref.StoreOp):
                 shaped = [v for v in op.operands if isinstance(v.type, MemRefType)]
-            cost = machine.slow_cost if op.name in _SLOW else 1 + 3 * isinstance(op, tile.ScanOp)
+            cost = machine.scan_cost if isinstance(op, tile.ScanOp) else 1
+            cost = machine.slow_cost if op.name in _SLOW else cost
             time = max(map(elements, shaped), default=1) * cost / machine.vector_rate
             latency = machine.reduce_latency * isinstance(op, tile.ReduceOp | tile.ScanOp)
             engine = machine.engines["vector" if shaped else "scalar"]

@@ -30,6 +30,7 @@ class Machine:
     """Elements a nanosecond, for an add."""
     slow_cost: float
     """How many adds an exponential or a division costs."""
+    scan_cost: float = 4
     reduce_latency: float = 0
     vector_startup: float = 0
     step_overhead: float = 0
@@ -121,6 +122,7 @@ _ASCEND = Machine(
     product_latency=100,
     vector_rate=59,
     slow_cost=1,
+    scan_cost=20,  # A copy and an add for each doubling of the distance.
     vector_startup=13,
     max_depth=5,  # Two pipes have flags for no more.
     is_queued=True,

@@ -1,0 +1,185 @@
+"""`tp.autotune`: searches a kernel's constants and options for the fastest that fit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from typing import Any
+
+from tilepipe.autotuning.jobs import refusal
+from tilepipe.autotuning.progress import Progress
+from tilepipe.autotuning.results import (
+    MEASURED,
+    MODELLED,
+    SIMULATED,
+    Trial,
+    Tuning,
+    Verdict,
+    ranked,
+    table_of,
+)
+from tilepipe.autotuning.search import Candidate, Search
+from tilepipe.autotuning.space import Config, default_space, given_space, split_keywords
+from tilepipe.compiled import CompiledKernel
+from tilepipe.compiler import Request
+from tilepipe.definition import Kernel
+from tilepipe.dialects.vdev import TargetAttr
+from tilepipe.errors import Error, suggestion
+from tilepipe.frontend.observations import Observations
+from tilepipe.runtime.arguments import Argument, arrays_among, type_of
+from tilepipe.runtime.devices import device_of
+from tilepipe.targets.cpu.processors import processor_of
+from tilepipe.targets.target import Target, TargetLike, architecture, hardware
+
+_OPTIONS = ("num_warps", "warp_specialize", "strict", "backend", "depth")
+_LARGEST_SIMULATION = 1 << 20
+"""Elements in all arrays. Beyond them the simulator takes many seconds for each candidate."""
+_TRIALS_LISTED = 12
+
+
+def autotune(
+    kernel: Kernel,
+    /,
+    *args: Any,
+    space: Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]] | None = None,
+    target: TargetLike | None = None,
+    executor: Executor | None = None,
+    method: str | None = None,
+    check: bool = True,
+    resume: bool = True,
+    progress: bool | None = None,
+    **keywords: Any,
+) -> Tuning:
+    """Find the fastest configuration of `kernel` for these arguments, which it leaves as they are.
+
+    `keywords` are those of `kernel.compile`; a list or a range is searched. `space` gives more
+    choices, as a dict of lists or a list of whole configurations. With neither, the search is over
+    the kernel's tiles, depth and warps. `executor` compiles the candidates.
+
+    Times are "measured" if the arrays are on a device that runs the target's code. Otherwise they
+    are "simulated" or "modelled"; `method` asks for one of the three. With `check`, a candidate
+    that runs must give the results of the kernel's defaults. With `resume`, verdicts in the disk
+    cache are used again.
+    """
+    if not isinstance(kernel, Kernel):
+        raise Error(f"tp.autotune takes a @tp.kernel and then its arguments, not {kernel!r:.80}")
+    if executor is not None and not callable(getattr(executor, "submit", None)):
+        raise Error(f"`executor` is a concurrent.futures.Executor, not {executor!r:.80}")
+    choices, fixed = split_keywords(keywords)
+    configs = given_space(space, choices)
+    family = _Family(kernel, args, fixed, configs, target)
+    method = _choose_method(method, family.arguments, family.target)
+    if space is None and not choices:
+        kind, own = family.target.kind.name, family.open_constants()
+        configs = default_space(own, kind, lambda config: family.request(config).module)
+
+    programs: dict[str, Candidate] = {}
+    faults: list[Error] = []
+
+    def candidate_for(config: Config) -> Candidate | Verdict:
+        try:
+            candidate = Candidate.of(family.request(config))
+        except Error as error:
+            faults.append(error)
+            return refusal(error)
+        return programs.setdefault(candidate.digest, candidate)
+
+    with closing(Progress(kernel.__name__, progress)) as bar:
+        found = [candidate_for(config) for config in bar.over(configs, "traced")]
+        if candidates := list(programs.values()):
+            usual = [candidate_for({}), *candidates] if check else []
+            references = [each for each in usual if isinstance(each, Candidate)]
+            written = list(dict.fromkeys(n for c in programs.values() for n in c.request.written))
+            search = Search(family.arguments, family.target, method, references, written)
+            search.run(candidates, executor, bar, resume=resume)
+        elif len({error.message for error in faults}) == 1:
+            raise faults[0]
+
+    trials = ranked([_trial(config, outcome) for config, outcome in zip(configs, found)])
+    if trials[0].seconds is None:
+        more = len(trials) - _TRIALS_LISTED
+        raise Error(
+            f"no configuration of {kernel.__name__} is left to time; give other choices\n"
+            + table_of(trials[:_TRIALS_LISTED])
+            + f"\n  and {more} more" * (more > 0)
+        )
+    best = family.compile(trials[0].config)
+    return Tuning(best, trials, method, f"{kernel.__name__} for {architecture(family.target)}")
+
+
+def _trial(config: Config, outcome: Candidate | Verdict) -> Trial:
+    if isinstance(outcome, Verdict):
+        return Trial(config, *outcome, is_cached=False)
+    assert outcome.verdict is not None
+    return Trial(config, *outcome.verdict, outcome.is_cached)
+
+
+class _Family:
+    """A kernel with its arguments, whose remaining constants are open."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        args: Sequence[Any],
+        fixed: Config,
+        configs: Sequence[Config],
+        target: TargetLike | None,
+    ) -> None:
+        self._kernel, self._args, self._fixed = kernel, args, fixed
+        parameters = kernel._signature.parameters.values()
+        own = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+        for name in (name for config in (fixed, *configs) for name in config):
+            if name not in own and name not in _OPTIONS:
+                hint = suggestion(str(name), [*own, *_OPTIONS])
+                raise Error(f"{kernel.__name__} has no constant {name!r}; {hint}")
+        for name in (name for config in configs for name in config):
+            if name in fixed:
+                raise Error(f"`{name}` is given both in `space` and as a keyword; leave out one")
+        first = {k: v for k, v in (fixed | configs[0]).items() if k in own}
+        self.arguments, self._constants = kernel._bind(args, first)
+        self.target = Target(kernel._target(self.arguments, target))
+
+    def _member(self, config: Config) -> tuple[Kernel, str | None, Config]:
+        """Its kernel, back end and constants. A kernel with no `depth` is rescheduled to one."""
+        kernel, keywords = self._kernel, self._fixed | config
+        if "depth" in keywords and "depth" not in kernel._signature.parameters:
+            kernel = kernel.reschedule(depth=keywords.pop("depth"))
+        return kernel, keywords.pop("backend", None), keywords
+
+    def open_constants(self) -> Config:
+        closed = (*self._fixed, "warp_specialize", "strict")
+        return {name: value for name, value in self._constants.items() if name not in closed}
+
+    def request(self, config: Config) -> Request:
+        kernel, backend, keywords = self._member(config)
+        _, constants = kernel._bind(self._args, keywords)
+        types = {name: type_of(argument) for name, argument in self.arguments.items()}
+        return kernel._request(types, constants, self.target, backend, Observations())
+
+    def compile(self, config: Config) -> CompiledKernel:
+        kernel, backend, keywords = self._member(config)
+        return kernel.compile(*self._args, target=self.target, backend=backend, **keywords)
+
+
+def _choose_method(asked: str | None, arguments: Mapping[str, Argument], target: Target) -> str:
+    arrays, kind = arrays_among(arguments), target.kind.name
+    places = {array.device for array in arrays.values()}
+    can_measure = False
+    if kind == "llvm" and places == {"cpu"}:
+        can_measure = processor_of(TargetAttr.from_options(kind, hardware(target))).runs_here()
+    elif kind == "cuda" and places == {"cuda"}:
+        device = device_of(arrays, "move it to the others' device")
+        can_measure = device.architecture == architecture(target)
+    can_simulate = kind == "cce" and places.isdisjoint(("cuda", "rocm"))
+    possible = [MEASURED] * can_measure + [SIMULATED] * can_simulate + [MODELLED]
+    if asked is None:
+        is_large = sum(math.prod(array.shape) for array in arrays.values()) > _LARGEST_SIMULATION
+        return MODELLED if can_simulate and is_large else possible[0]
+    if asked not in possible:
+        raise Error(
+            f"with these arrays, times for {architecture(target)} cannot be {asked!r}; "
+            f"{suggestion(str(asked), possible)}"
+        )
+    return asked

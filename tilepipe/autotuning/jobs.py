@@ -1,0 +1,145 @@
+"""The part of a trial that needs no device, as a job that any process or host can do.
+
+A job holds IR text and plain data, so the kernel's own function never has to be imported.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.printer import Printer
+
+from tilepipe import dtypes
+from tilepipe.autotuning.estimate import estimate
+from tilepipe.autotuning.results import ILLEGAL, MODELLED, OVERSIZED, SIMULATED, SPILLS, Verdict
+from tilepipe.compiler import Request
+from tilepipe.dialects.parsing import parse
+from tilepipe.dialects.tile import ArrayFacts
+from tilepipe.errors import CapacityError, Error
+from tilepipe.explain.loops import timed_loops
+from tilepipe.explain.watching import ScheduleWatcher
+from tilepipe.frontend.trace import ParameterType
+from tilepipe.lowering.history import watched_by
+from tilepipe.runtime.arguments import Argument, facts_of
+from tilepipe.runtime.arrays import Array
+from tilepipe.targets import cache
+from tilepipe.targets.gpu.toolchain import triton_version
+from tilepipe.targets.target import Target
+from tilepipe.variants import Variant
+
+ASCEND_CLOCK = 1.85e9
+_LARGEST_TABLE = 1 << 20
+"""The model reads integer arrays of up to so many elements, since loops' bounds may be in them."""
+
+
+class Example(NamedTuple):
+    """An array as it travels. Pickling keeps no strides, so its contiguous axis goes last."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    unit_axis: int
+    data: bytes | None
+    """Without it, the array is zeros that take no memory."""
+
+    @staticmethod
+    def of(array: Array, *, is_needed: bool) -> Example:
+        axis, is_table = facts_of(array).unit_axis, array.dtype in ("int32", "bool")
+        is_needed |= is_table and np.prod(array.shape) <= _LARGEST_TABLE
+        is_readable = array.device not in ("cuda", "rocm")
+        moved = np.moveaxis(array.as_numpy(), axis, -1) if is_needed and is_readable else None
+        return Example(array.shape, array.dtype, axis, None if moved is None else moved.tobytes())
+
+    def unpacked(self) -> NDArray[Any]:
+        dtype = dtypes.numpy_type(self.dtype)
+        if self.data is None:
+            return np.broadcast_to(np.zeros((), dtype), self.shape)
+        shape = list(self.shape)
+        shape.append(shape.pop(self.unit_axis))
+        array = np.frombuffer(self.data, dtype).reshape(shape).copy()
+        return np.moveaxis(array, -1, self.unit_axis)
+
+
+def examples_of(arguments: Mapping[str, Argument], method: str) -> list[Any]:
+    return [
+        Example.of(value, is_needed=method == SIMULATED) if isinstance(value, Array) else value
+        for value in arguments.values()
+    ]
+
+
+def text_of(module: ModuleOp, *, with_places: bool) -> str:
+    Printer(text := io.StringIO(), print_debuginfo=with_places).print_op(module)
+    return text.getvalue()
+
+
+@dataclass(frozen=True)
+class Job:
+    ir: str
+    types: Mapping[str, ParameterType]
+    written: Sequence[str]
+    target: Mapping[str, Any]
+    backend: str
+    strict: bool
+    facts: tuple[ArrayFacts, ...]
+    examples: Sequence[Any]
+    method: str
+
+
+@dataclass
+class Built:
+    verdict: Verdict | None
+    """None if it is still to be measured."""
+    remark: str = ""
+    outputs: Sequence[NDArray[Any]] = ()
+    """What a simulation left in the arrays that the kernel writes."""
+    binaries: Sequence[cache.Entry] = ()
+    """For the caller's cache, which a worker on another host does not share."""
+    variant: Variant[Any] | None = field(default=None, repr=False)
+    """It stays in the process that built it."""
+
+
+def do_job(job: Job) -> Built:
+    module = parse(job.ir, "<autotune>")
+    request = Request(module, job.types, job.written, Target(job.target), job.backend, job.strict)
+    with cache.recording() as binaries:
+        built = build(request, job.facts, job.examples, job.method)
+    built.variant, built.binaries = None, binaries
+    return built
+
+
+def build(
+    request: Request, facts: tuple[ArrayFacts, ...], examples: Sequence[Any], method: str
+) -> Built:
+    try:
+        with watched_by((watcher := ScheduleWatcher()) if method == MODELLED else None):
+            variant, losses = request.build_quietly(facts)
+        if spills := variant.warnings():
+            return Built(Verdict.pruned(SPILLS, spills[0]))
+        remark = losses[0].message.partition("\n")[0] if losses else ""
+        built = Built(None, remark, variant=variant)
+        values = [x.unpacked() if isinstance(x, Example) else x for x in examples]
+        if method == SIMULATED:
+            named = dict(zip(request.types, values))
+            built.verdict = Verdict(variant.simulate(named, None).cycles / ASCEND_CLOCK, "", remark)
+            built.outputs = [named[name] for name in request.written]
+        elif method == MODELLED:
+            scheduled = watcher.copies[-1]
+            assert isinstance(scheduled, ModuleOp)
+            loops = timed_loops(scheduled, [loss.place for loss in losses])
+            resident = min((loop.timing.blocks_per_core for loop in loops), default=1)
+            if request.target.kind.name in ("cuda", "rocm") and triton_version() is not None:
+                resident = int(variant.occupancy())
+            seconds = estimate(scheduled, {x.op: x.timing for x in loops}, values, resident)
+            built.verdict = Verdict(seconds, "", remark)
+    except Error as error:
+        return Built(refusal(error))
+    return built
+
+
+def refusal(error: Error) -> Verdict:
+    return Verdict.pruned(OVERSIZED if isinstance(error, CapacityError) else ILLEGAL, error)

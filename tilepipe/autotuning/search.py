@@ -1,0 +1,199 @@
+"""Takes a search's candidates through compiling, pruning and timing, and remembers each verdict."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import tilepipe
+from tilepipe.autotuning import jobs
+from tilepipe.autotuning.benches import Bench, CudaBench, difference
+from tilepipe.autotuning.progress import Progress
+from tilepipe.autotuning.results import DIFFERS, MEASURED, MODELLED, SIMULATED, Verdict
+from tilepipe.compiled import CompiledKernel
+from tilepipe.compiler import Request
+from tilepipe.dialects.tile import ArrayFacts
+from tilepipe.errors import Error
+from tilepipe.runtime.arguments import Argument, arrays_among, check_writes, settle
+from tilepipe.runtime.arrays import Array
+from tilepipe.runtime.devices import device_of
+from tilepipe.runtime.dispatch import relevant_facts
+from tilepipe.targets import cache, cuda
+from tilepipe.targets.cpu.processors import host
+from tilepipe.targets.gpu.toolchain import triton_version
+from tilepipe.targets.target import Target
+from tilepipe.variants.cpu import default_threads
+
+_MULTIPROCESSORS, _CLOCK = 16, 13
+_TOLERANCE = 2**-5
+"""Of the largest output. It is wide enough for bfloat16 between two products."""
+
+
+@dataclass(eq=False)
+class Candidate:
+    """One program. Configurations that differ only in what it ignores share it."""
+
+    request: Request
+    digest: str
+    verdict: Verdict | None = None
+    is_cached: bool = False
+    built: jobs.Built | None = None
+
+    @staticmethod
+    def of(request: Request) -> Candidate:
+        text = jobs.text_of(request.module, with_places=False)
+        return Candidate(request, _digest([text, request.backend, request.strict]))
+
+
+def _digest(parts: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part if isinstance(part, bytes) else f"{part!r}\n".encode())
+    return digest.hexdigest()
+
+
+@dataclass
+class Search:
+    arguments: Mapping[str, Argument]
+    target: Target
+    method: str
+    references: Sequence[Candidate]
+    """The first of them that runs gives the results which all must have. None: any will do."""
+    written: Sequence[str]
+
+    def run(
+        self,
+        candidates: Sequence[Candidate],
+        executor: Executor | None,
+        progress: Progress,
+        *,
+        resume: bool,
+    ) -> None:
+        """Nothing is timed until all is compiled, since a compiler would take the same cores."""
+        if self.method != MODELLED:
+            check_writes(self.arguments, self.written)
+        settle(self.arguments, self.written)
+        for candidate in candidates if resume else ():
+            if (entry := cache.load(self._key(candidate))) is not None:
+                candidate.verdict, candidate.is_cached = Verdict(**entry[0]), True
+        pending = [candidate for candidate in candidates if candidate.verdict is None]
+        futures = {c: executor.submit(jobs.do_job, self._job(c)) for c in pending if executor}
+        try:
+            for candidate in progress.over(pending, "compiled"):
+                built = _result_of(futures[candidate]) if futures else self._build(candidate)
+                candidate.built = built
+                if built.verdict is not None:
+                    self._decide(candidate, self._unless_it_differs(built.outputs) or built.verdict)
+                    built.outputs = ()
+        finally:
+            for future in futures.values():
+                future.cancel()
+        for candidate in progress.over([c for c in pending if c.verdict is None], "timed"):
+            self._measure(candidate)
+
+    @cached_property
+    def facts(self) -> tuple[ArrayFacts, ...]:
+        return relevant_facts(self.target, self.arguments)
+
+    @cached_property
+    def _examples(self) -> Sequence[Any]:
+        return jobs.examples_of(self.arguments, self.method)
+
+    def _job(self, candidate: Candidate) -> jobs.Job:
+        request = candidate.request
+        return jobs.Job(
+            jobs.text_of(request.module, with_places=True),
+            dict(request.types),
+            request.written,
+            self.target.export(),
+            request.backend,
+            request.strict,
+            self.facts,
+            self._examples,
+            self.method,
+        )
+
+    def _build(self, candidate: Candidate) -> jobs.Built:
+        return jobs.build(candidate.request, self.facts, self._examples, self.method)
+
+    def _launcher(self, candidate: Candidate) -> partial[None]:
+        variant = candidate.built and candidate.built.variant
+        variant = variant or candidate.request.build_quietly(self.facts)[0]
+        return partial(CompiledKernel(candidate.request, variant), *self.arguments.values())
+
+    def _measure(self, candidate: Candidate) -> None:
+        assert candidate.built is not None
+        try:
+            launch = self._launcher(candidate)
+            verdict = self._unless_it_differs(self._bench.run(launch))
+            verdict = verdict or Verdict(self._bench.measure(launch), "", candidate.built.remark)
+        except Error as error:  # The device may be at fault, so this is not remembered.
+            candidate.verdict = jobs.refusal(error)
+        else:
+            self._decide(candidate, verdict)
+
+    @cached_property
+    def _bench(self) -> Bench:
+        kind = CudaBench if self.target.kind.name == "cuda" else Bench
+        return kind(arrays_among(self.arguments), self.written)
+
+    @cached_property
+    def _expected(self) -> Sequence[Any]:
+        for reference in self.references:
+            if self.method == SIMULATED and (outputs := self._build(reference).outputs):
+                return outputs
+            if self.method == MEASURED:
+                try:
+                    return self._bench.run(self._launcher(reference))
+                except Error:
+                    continue
+        return ()
+
+    def _unless_it_differs(self, outputs: Sequence[Any]) -> Verdict | None:
+        text = difference(self.written, outputs, self._expected, _TOLERANCE) if outputs else None
+        return None if text is None else Verdict(None, DIFFERS, text)
+
+    def _decide(self, candidate: Candidate, verdict: Verdict) -> None:
+        candidate.verdict = verdict
+        cache.store(self._key(candidate), verdict._asdict(), b"")
+
+    def _key(self, candidate: Candidate) -> object:
+        return ["autotune", candidate.digest, self._circumstances]
+
+    @cached_property
+    def _circumstances(self) -> str:
+        """All that a verdict depends on, besides the program and the arrays' floats."""
+        parts: list[Any] = [tilepipe.__version__, triton_version(), self.method, str(self.target)]
+        parts += [self.facts, *(reference.digest for reference in self.references[:1])]
+        for value, example in zip(self.arguments.values(), self._examples):
+            if isinstance(value, Array):
+                is_table = value.dtype in ("int32", "bool")
+                parts += [value.shape, value.strides, example.data if is_table else None]
+            else:
+                parts.append(value)
+        if self.method == MEASURED and self.target.kind.name == "llvm":
+            parts += [platform.node(), host(), default_threads()]
+        elif self.method == MEASURED:
+            ordinal = device_of(arrays_among(self.arguments), "").ordinal
+            parts += [cuda.device_attribute(ordinal, n) for n in (_MULTIPROCESSORS, _CLOCK)]
+            parts.append(cuda.total_memory(ordinal))
+        return _digest(parts)
+
+
+def _result_of(future: Future[jobs.Built]) -> jobs.Built:
+    try:
+        built = future.result()
+    except Exception as error:
+        raise Error(
+            f"the executor could not compile a candidate: {error!r}\nIts workers need this version "
+            "of tilepipe. What was finished is kept, so the same call resumes from there."
+        ) from error
+    for entry in built.binaries:
+        cache.store(*entry)
+    built.binaries = ()
+    return built

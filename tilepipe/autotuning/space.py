@@ -1,0 +1,140 @@
+"""The configurations that a search tries: those given, or some near the kernel's own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import combinations, product
+from typing import Any, NamedTuple
+
+import numpy as np
+from xdsl.dialects import arith, cf, memref, scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import BlockArgument, Operation, SSAValue
+
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import ops_of
+from tilepipe.errors import Error
+from tilepipe.lowering.memory_plan.restaging import levels_of
+from tilepipe.lowering.rewriting import pipelined_loops
+
+Config = dict[str, Any]
+
+MAX_CONFIGS = 10_000
+_MOST_CHANGES = 2
+"""A default configuration differs from the kernel's own in at most so many constants."""
+_DEPTHS = {"cuda": (2, 3, 4), "rocm": (1, 2, 3), "cce": (1, 2, 3), "llvm": (1, 2, 3)}
+_WARPS = (4, 8)
+_CHOICES = (list, range, np.ndarray)
+
+
+def split_keywords(keywords: Mapping[str, Any]) -> tuple[Config, Config]:
+    """Those that list their choices, and those that are fixed. A tuple is one value."""
+    choices = {name: value for name, value in keywords.items() if isinstance(value, _CHOICES)}
+    return choices, {name: value for name, value in keywords.items() if name not in choices}
+
+
+def given_space(space: Any, choices: Mapping[str, Any]) -> list[Config]:
+    """Each configuration of `space`, with each combination of `choices`."""
+    if isinstance(space, Mapping):
+        listed, choices = [Config()], _joined(space, choices)
+    else:
+        listed = [Config()] if space is None else list(space) if isinstance(space, Iterable) else []
+    if not listed or not all(isinstance(config, Mapping) for config in listed):
+        raise Error(
+            "`space` is a dict of lists, such as {'bm': [64, 128]}, or a list of dicts, such as "
+            f"[{{'bm': 64}}, {{'bm': 128}}]; not {space!r:.80}"
+        )
+    for name, values in choices.items():
+        if not isinstance(values, (*_CHOICES, tuple)) or not len(values):
+            raise Error(f"the choices for `{name}` are {values!r:.80}; give a list of one or more")
+    if (count := len(listed) * math.prod(map(len, choices.values()))) > MAX_CONFIGS:
+        raise Error(f"this space has {count:,} configurations and the limit is {MAX_CONFIGS:,}")
+    columns = [v.tolist() if isinstance(v, np.ndarray) else v for v in choices.values()]
+    return [_joined(c, dict(zip(choices, row))) for c in listed for row in product(*columns)]
+
+
+def _joined(first: Mapping[str, Any], second: Mapping[str, Any]) -> Config:
+    for name in sorted(first.keys() & second.keys()):
+        raise Error(f"`{name}` is given both in `space` and as a keyword; leave out one")
+    return {**first, **second}
+
+
+def default_space(
+    own: Mapping[str, Any], kind: str, trace: Callable[[Config], ModuleOp]
+) -> list[Config]:
+    """`own` has the open constants with their defaults, which come first. What a constant does is
+    found by changing it, whatever its name."""
+    usual, choices = _Shape.of(trace({})), dict[str, Sequence[Any]]()
+    for name, value in own.items():
+        if name == "num_warps":
+            choices[name] = _WARPS if kind in ("cuda", "rocm") else ()
+        elif (type(value) is int and value > 0) or value is None:
+            try:
+                changed = _Shape.of(trace({name: 2 * (value or 1)}))
+            except Error:
+                continue
+            if changed.depths != usual.depths and changed[1:] == usual[1:]:
+                choices[name] = _DEPTHS[kind]
+            elif value and changed.only_tiles_differ(usual):
+                choices[name] = [value // 2] * (value % 2 == 0) + [2 * value]
+    others = {n: [v for v in values if v != own[n]] for n, values in choices.items() if values}
+    start = {name: own[name] for name in others}
+    return [
+        start | dict(zip(names, values))
+        for count in range(_MOST_CHANGES + 1)
+        for names in combinations(others, count)
+        for values in product(*map(others.__getitem__, names))
+    ]
+
+
+class _Shape(NamedTuple):
+    """What the constants made of a kernel."""
+
+    depths: Sequence[object]
+    windows: Sequence[object]
+    bounds: Sequence[object]
+    meaning: Sequence[object]
+    """What its assertions demand, and which elements it picks by a plain index."""
+
+    @staticmethod
+    def of(module: ModuleOp) -> _Shape:
+        accesses = list(ops_of(module, tile.WindowOp))
+        indices: list[Sequence[SSAValue]] = [op.offsets[: -len(op.window)] for op in accesses]
+        bounds = []
+        for op in module.walk():
+            if isinstance(op, memref.LoadOp | memref.StoreOp):
+                indices.append(op.indices)
+            elif isinstance(op, cf.AssertOp):
+                indices.append(op.operands)
+            elif isinstance(op, scf.ForOp | tile.GridOp):
+                bounds.append(op.operands[:3] if isinstance(op, scf.ForOp) else op.operands)
+        return _Shape(
+            [levels_of(loop) for loop in pipelined_loops(module)],
+            [op.window for op in accesses],
+            list(map(_constants_behind, bounds)),
+            list(map(_constants_behind, indices)),
+        )
+
+    def only_tiles_differ(self, other: _Shape) -> bool:
+        """A size that no loop steps by covers a whole axis. One that changes a plain index, as in
+        `present[i, k]`, is part of the arrays' layout. Neither is free to choose."""
+        cuts_work = self.windows != other.windows and self.bounds != other.bounds
+        return cuts_work and self.meaning == other.meaning
+
+
+def _constants_behind(values: Iterable[SSAValue]) -> set[object]:
+    seen, pending = set[SSAValue](), list(values)
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if isinstance(value, BlockArgument):
+            if isinstance(loop := value.block.parent_op(), tile.GridOp):
+                pending.append(loop.extents[value.index])
+            elif isinstance(loop, scf.ForOp):
+                pending += loop.operands[:3]
+        elif isinstance(op := value.owner, Operation):
+            inside = op.walk() if isinstance(op, pipe.BlockOp | scf.IfOp) else [op]
+            pending += [operand for each in inside for operand in each.operands]
+    return {value.owner.value for value in seen if isinstance(value.owner, arith.ConstantOp)}
