@@ -120,6 +120,7 @@ _LAZY = {
     "Event": "devices.queues",
     "RaceWarning": "devices.hazards",
     "stream": "devices.streaming",
+    "autotune": "autotuning",
 }
 
 
