@@ -8,6 +8,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects.builder import INDEX, FoldingBuilder, constant_of
+from tilepipe.lowering.unrolling import constant_range
 
 
 class FoldIndexArithmetic(RewritePattern):
@@ -43,6 +44,13 @@ class DropDeadGuards(RewritePattern):
             for op in otherwise:
                 op.detach()
             Rewriter.replace_op(guard, otherwise, results)
+
+
+class DropEmptyLoops(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
+        if constant_range(loop) == range(0):
+            Rewriter.replace_op(loop, [], loop.iter_args)
 
 
 def _least(value: SSAValue) -> int | None:

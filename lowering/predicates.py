@@ -24,9 +24,7 @@ class PredicateCopies(RewritePattern):
         body = guard.true_region
         if guard.false_region.blocks or not all(map(can_always_run, body.walk())):
             return
-        if _ends_a_short_loop(guard) and not any(
-            isinstance(op, pipe.AsyncOp | pipe.SignalOp) for op in body.ops
-        ):
+        if _ends_a_short_loop(guard) and any(isinstance(op, tile.CopyOp) for op in body.ops):
             return
         for copy in ops_of(guard, tile.CopyOp):
             conditional = tile.CopyOp(copy.array, copy.offsets, copy.buffer, condition=guard.cond)

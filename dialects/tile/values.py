@@ -34,6 +34,9 @@ from tilepipe import dtypes
 NAME = "tile.name"
 """In a function's `arg_attrs`: the user's name for the argument."""
 
+WRAPS = "tile.wraps"
+"""On index arithmetic that is meant to wrap at 32 bits, and so is no overflow."""
+
 GLOBAL, SHARED, LOCAL = "global", "shared", "local"
 """Memory scopes: the device's arrays, a block's scratch memory, and registers."""
 

@@ -30,9 +30,6 @@ from tilepipe.lowering.raising.ranges import range_of_type
 from tilepipe.lowering.raising.refusals import refusal
 from tilepipe.lowering.raising.values import Values
 
-WRAPS = "tile.wraps"
-"""On an op on indices: it may overflow, since its result is cut to 32 bits."""
-
 _SAME = {
     *("addf", "subf", "mulf", "divf", "negf", "maximumf", "minimumf"),
     *("exp", "exp2", "log", "sqrt", "rsqrt", "tanh", "absf", "floor"),
@@ -90,7 +87,7 @@ class Arithmetic:
         is_data = result.type != INDEX and not (result.type == i32 and self._is_address(result))
         for built in self._values.built[first:] if is_data or op.name.endswith("ui") else ():
             if built.result_types == (INDEX,) and built.operands:
-                built.attributes[WRAPS] = UnitAttr()
+                built.attributes[tile.WRAPS] = UnitAttr()
 
     def _raise(self, op: Operation, operands: Sequence[SSAValue]) -> SSAValue:
         name, values = op.name.partition(".")[2], self._values

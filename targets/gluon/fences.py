@@ -15,7 +15,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.queries import ops_of
-from tilepipe.lowering.analysis.effects import touches_of
+from tilepipe.lowering.analysis.effects import is_pure, touches_of
 from tilepipe.targets.gluon.products import buffer_under
 from tilepipe.targets.gluon.queues import CP_ASYNC, WGMMA
 from tilepipe.targets.gpu.hazards import issuer_of, sync_before, sync_just_before
@@ -49,7 +49,10 @@ def insert_fences(root: Operation) -> None:
         if isinstance(op, pipe.WaitOp) and op.next_op:
             if op.queue.value.data == WGMMA.number:
                 # Each group of warps waits only for its own products, and all read the slot.
-                sync_before(op.next_op)
+                user = op.next_op
+                while user.next_op is not None and is_pure(user):
+                    user = user.next_op
+                sync_before(user)
             return unfenced | landing if op.queue.value.data == CP_ASYNC.number else unfenced
         if isinstance(op, pipe.PartitionsOp):
             return unfenced.union(*(inside(region.ops, set()) for region in op.regions))

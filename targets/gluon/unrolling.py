@@ -8,19 +8,26 @@ from xdsl.ir import Operation
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
 from tilepipe.dialects.queries import ops_of
+from tilepipe.lowering.folding import DropEmptyLoops
+from tilepipe.lowering.rewriting import apply_pattern
 from tilepipe.lowering.staging import is_factor
-from tilepipe.lowering.unrolling import unroll_twice
+from tilepipe.lowering.unrolling import constant_range, unroll_twice
 from tilepipe.targets.gluon.products import FMA, unit_of
 from tilepipe.targets.gluon.queues import WGMMA, has_queue
+
+_FEWEST_TRIPS = 4
 
 
 def unroll_where_it_pays(root: Operation) -> None:
     for loop in ops_of(root, scf.ForOp):
+        if (trips := constant_range(loop)) is not None and len(trips) < _FEWEST_TRIPS:
+            continue
         reasons = (_computes_ahead, _reads_factors_ahead, _mostly_finds_slots)
         if (constant_of(loop.lb), constant_of(loop.step)) == (0, 1) and any(
             r(loop) for r in reasons
         ):
             unroll_twice(loop)
+    apply_pattern(DropEmptyLoops(), root)
 
 
 def _computes_ahead(loop: scf.ForOp) -> bool:

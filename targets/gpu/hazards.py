@@ -65,7 +65,8 @@ def sync_before(op: Operation, *, engines: bool = False) -> None:
     """Make the block's threads meet before `op`, or before the asynchronous work that it is in."""
     op = issuer_of(op) or op
     last = sync_just_before(op)
-    syncs = [near for near in (last, op) if isinstance(near, pipe.SyncOp)]
+    first = op.body.block.first_op if isinstance(op, pipe.SignalOp) else op
+    syncs = [near for near in (last, first) if isinstance(near, pipe.SyncOp)]
     if not any(sync.engines is not None or not engines for sync in syncs):
         if last is not None and last is op.prev_op:
             Rewriter.erase_op(last)

@@ -20,7 +20,7 @@ from tilepipe.lowering import expansions
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.branches import SplitLoadsFromBranches
 from tilepipe.lowering.division import ExpandRoundingDivision
-from tilepipe.lowering.folding import DropDeadGuards, FoldIndexArithmetic
+from tilepipe.lowering.folding import DropDeadGuards, DropEmptyLoops, FoldIndexArithmetic
 from tilepipe.lowering.pipeliner import outline_loops
 from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern
@@ -59,6 +59,7 @@ def prepare(module: ModuleOp) -> None:
 def finish(module: ModuleOp) -> None:
     apply_pattern(FoldIndexArithmetic(), module)
     apply_pattern(DropDeadGuards(), module)
+    apply_pattern(DropEmptyLoops(), module)
     apply_pattern(ExpandRoundingDivision(), module)
     cse(module)
     dce(module)

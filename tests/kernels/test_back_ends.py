@@ -298,12 +298,13 @@ def test_two_levels_with_fewer_engines(queues):
 @pytest.mark.parametrize("columns", [127, 128])
 def test_a_skipped_copy_spoils_no_slot_of_a_short_loop(trips, depth, columns):
     @tp.kernel
-    def short(x, out):
+    def short(x, y, out):
         total = tp.zeros((32, 32), tp.float32)
         for k in tp.pipeline(trips, depth=depth):
-            total += tp.load(x, (k * 32, 0), (32, 32))
+            first, second = tp.load(x, (k * 32, 0), (32, 32)), tp.load(y, (k * 32, 0), (32, 32))
+            total += first + second
         tp.store(out, (0, 0), total)
 
     x, out = integers((128, columns)), np.empty((32, 32), np.float32)
-    simulate(short, {"target": A100}, x, out)
+    simulate(short, {"target": A100}, x, np.zeros((128, 128), np.float16), out)
     assert_array_equal(out, x[: 32 * trips, :32].reshape(trips, 32, 32).sum(axis=0))

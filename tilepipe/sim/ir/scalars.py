@@ -18,15 +18,13 @@ from xdsl.ir import Operation, SSAValue
 from tilepipe import dtypes
 from tilepipe.dialects import tile
 from tilepipe.dialects.locations import describe_value
+from tilepipe.dialects.tile import WRAPS
 from tilepipe.errors import Error
 from tilepipe.sim.ir.arithmetic import truth_values
 from tilepipe.sim.ir.buffers import scalar
 from tilepipe.sim.ir.machine import Machine
 from tilepipe.sim.ir.memory import OutOfBoundsError
 from tilepipe.sim.ir.tiles import check_slice
-
-WRAPS = "tile.wraps"
-"""On index arithmetic whose result is then cut to 32 bits, so that it may overflow."""
 
 _INDEX = IndexType()
 _GROWING = (arith.AddiOp, arith.SubiOp, arith.MuliOp, arith.ShLIOp)
