@@ -20,12 +20,13 @@ from tilepipe.errors import CapacityError, ScheduleError
 from tilepipe.lowering.history import run
 from tilepipe.lowering.memory_plan import MemoryPlan
 from tilepipe.targets.cce.addresses import assign_addresses, pipeline
-from tilepipe.targets.cce.buffers import ROOMY, TIGHT
+from tilepipe.targets.cce.buffers import IN_STRIPS, ROOMY, TIGHT
 from tilepipe.targets.cce.convert import convert_to_cce
 from tilepipe.targets.cce.cores import cores_of, hand_over_scalars, split_cores
 from tilepipe.targets.cce.flags import insert_flags
 from tilepipe.targets.cce.hivm import write_hivm
 from tilepipe.targets.cce.prepare import prepare
+from tilepipe.targets.cce.strips import cut_into_strips
 from tilepipe.targets.cce.tensorize import tensorize
 from tilepipe.targets.cce.threads import interleave_threads
 from tilepipe.targets.program import Program
@@ -84,7 +85,7 @@ def lay_out(scheduled: ModuleOp) -> tuple[ModuleOp, MemoryPlan]:
             if overflow is None:
                 raise
             needed, scope = int(overflow[1].replace(",", "")), overflow[2]
-            if thrift[scope] == TIGHT:
+            if thrift[scope] == (IN_STRIPS if scope == cce.UB else TIGHT):
                 excess = needed / chip_of(scheduled).option("scopes")[scope]
                 advice = f"{_tiles_that_fit(scheduled, excess)}; use "
                 raise CapacityError(error.message.replace("; use ", advice), error.place) from None
@@ -106,6 +107,8 @@ def _lay_out(module: ModuleOp, thrift: Mapping[str, int]) -> tuple[ModuleOp, Mem
     (function,) = ops_of(module, func.FuncOp)
     run(convert_to_cce, function, thrift)
     run(pipeline, module)
+    if thrift[cce.UB] == IN_STRIPS:
+        run(cut_into_strips, function)
     run(hand_over_scalars, function)
     run(interleave_threads, function)
     plan = run(assign_addresses, function)

@@ -28,9 +28,9 @@ from tilepipe.targets.cce.uses import Time
 
 Shape = tuple[int, ...]
 
-ROOMY, LOOPS_ONLY, TIGHT = range(3)
+ROOMY, LOOPS_ONLY, TIGHT, IN_STRIPS = range(4)
 """How a scope is spent. What a copy engine touches gets a second slot in the grid's loop and in
-pipelines, or only in pipelines, or nowhere."""
+pipelines, or only in pipelines, or nowhere. At last, UB's temporaries hold only strips."""
 
 
 def squeezed(shape: Sequence[int]) -> Shape:
@@ -155,7 +155,7 @@ class Buffers:
             and buffer.last_use <= self.position
             and buffer.latest <= frame.time
             # Otherwise its slot is refilled later than the schedule says.
-            and (not buffer.is_loaded or self.thrift.get(cce.UB) == TIGHT)
+            and (not buffer.is_loaded or self.thrift.get(cce.UB, ROOMY) >= TIGHT)
         )
 
     def part(self, buffer: Buffer, offsets: Sequence[Index] = (), shape: Shape = ()) -> SSAValue:

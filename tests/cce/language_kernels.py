@@ -283,3 +283,11 @@ def product_before_the_array(a, b, c, n):
     for _ in tp.grid(1):
         x = tp.load(a, (-n, -16), (64, 640)) @ tp.load(b, (-16, 0), (640, 64))
         tp.store(c, (-n, 0), x)
+
+
+@case(normal(120, 128, dtype=f16), normal(128, 125, dtype=f16), zeros(120, 125, dtype=f16))
+def epilogue_that_fits_only_in_strips(a, b, c):
+    for _ in tp.grid(1):
+        x = tp.load(a, (0, 0), (128, 128)) @ tp.load(b, (0, 0), (128, 126))
+        x = x / x.max(axis=1, keepdims=True)
+        tp.store(c, (0, 0), 0.5 * x * (1 + tp.tanh(0.797 * (x + 0.044715 * x * x * x))))
