@@ -16,6 +16,7 @@ from tilepipe.errors import CapacityError
 from tilepipe.lowering.memory_plan import MemoryPlan, plan_memory
 from tilepipe.lowering.memory_plan.sizes import size_of
 from tilepipe.lowering.pipeliner import expand_loops, ring_loops
+from tilepipe.targets.cce.buffers import UNSHARED
 from tilepipe.targets.cce.loops import loop_around
 
 _SCRATCH = "cce.scratch"
@@ -29,7 +30,10 @@ def pipeline(module: Operation) -> None:
             if isinstance(slot, pipe.SlotOp) and slot.versions == 1:
                 cast(Operation, slot.ring.owner).attributes[_SCRATCH] = UnitAttr()
     expand_loops(module, merge_prologue=True)
-    for ring in [op for op in ops_of(module, memref.AllocOp) if _SCRATCH in op.attributes]:
+    for ring in ops_of(module, memref.AllocOp):
+        is_scratch, is_unshared = (ring.attributes.pop(name, None) for name in (_SCRATCH, UNSHARED))
+        if is_scratch is None or is_unshared is not None:
+            continue
         slots = [use.operation for use in ring.memref.uses]
         if slots and (loop := loop_around(slots[0])):
             builder = FoldingBuilder(InsertPoint.at_start(loop.body.block), ring.location)

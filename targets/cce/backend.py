@@ -24,6 +24,7 @@ from tilepipe.targets.cce.buffers import IN_STRIPS, ROOMY, TIGHT
 from tilepipe.targets.cce.convert import convert_to_cce
 from tilepipe.targets.cce.cores import cores_of, hand_over_scalars, split_cores
 from tilepipe.targets.cce.flags import insert_flags
+from tilepipe.targets.cce.handoffs import leave_in_flight
 from tilepipe.targets.cce.hivm import write_hivm
 from tilepipe.targets.cce.prepare import prepare
 from tilepipe.targets.cce.strips import cut_into_strips
@@ -41,7 +42,7 @@ class CceProgram(Program):
 
 def lower(module: ModuleOp, default_depth: int) -> CceProgram:
     prepare(module, default_depth)
-    schedule = summarize(module)
+    schedule = [*summarize(module), *run(leave_in_flight, module)]
     module, plan = lay_out(module)
     (function,) = ops_of(module, func.FuncOp)
     losses = synchronise(function)

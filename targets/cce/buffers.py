@@ -17,6 +17,7 @@ from xdsl.dialects.builtin import (
     IntegerAttr,
     MemRefType,
     StringAttr,
+    UnitAttr,
     i64,
 )
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -28,9 +29,13 @@ from tilepipe.targets.cce.uses import Time
 
 Shape = tuple[int, ...]
 
-ROOMY, LOOPS_ONLY, TIGHT, IN_STRIPS = range(4)
-"""How a scope is spent. What a copy engine touches gets a second slot in the grid's loop and in
-pipelines, or only in pipelines, or nowhere. At last, UB's temporaries hold only strips."""
+ROOMY, LOOPS_ONLY, ONE_SLOT, TIGHT, IN_STRIPS = range(5)
+"""How sparingly a scope is spent. What a copy engine touches gets two slots in the grid's loop and
+in pipelines; then only in pipelines; then one slot to itself; then one that temporaries share. At
+last, those hold only strips."""
+
+UNSHARED = "cce.unshared"
+"""On an allocation in a pipelined loop: no other buffer of that loop may take its space."""
 
 
 def squeezed(shape: Sequence[int]) -> Shape:
@@ -142,9 +147,11 @@ class Buffers:
     def double(self, buffer: Buffer) -> Buffer:
         """Let the next iteration's copy overlap this one's work, if there is room for that."""
         thrift = self.thrift.get(cce.scope_of(buffer.value), ROOMY)
+        allocation = cast(Operation, buffer.value.owner)
         if buffer.frame is self.frames[-1] and thrift <= buffer.frame.doubles_until:
-            allocation = cast(Operation, buffer.value.owner)
             allocation.attributes[pipe.MIN_VERSIONS] = IntegerAttr(2, i64)
+        elif buffer.frame.doubles_until == LOOPS_ONLY and thrift == ONE_SLOT:
+            allocation.attributes[UNSHARED] = UnitAttr()
         return buffer
 
     def may_overwrite(self, buffer: Buffer) -> bool:

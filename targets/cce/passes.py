@@ -21,6 +21,7 @@ from tilepipe.targets.attributes import completed
 from tilepipe.targets.cce.addresses import assign_addresses, assign_workspace
 from tilepipe.targets.cce.backend import lay_out, synchronise
 from tilepipe.targets.cce.cores import split_cores
+from tilepipe.targets.cce.handoffs import leave_in_flight
 from tilepipe.targets.cce.hivm import write_hivm
 from tilepipe.targets.cce.prepare import prepare
 from tilepipe.targets.cce.threads import interleave_threads
@@ -71,6 +72,7 @@ class ConvertTileToCcePass(_TargetPass):
 
         def build(draft: ModuleOp, default_depth: int) -> ModuleOp:
             prepare(draft, default_depth)
+            leave_in_flight(draft)
             return lay_out(draft)[0]
 
         return build_to_fit(module, build)

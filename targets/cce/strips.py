@@ -34,7 +34,9 @@ def _rows(op: Operation) -> int:
     if not isinstance(op, cce.VectorOp) or op.kind.data in _ACROSS_ROWS:
         return 0
     shape = tile.shape_of(op.output)
-    has_byte_column = any(tile.shape_of(v)[1:] == (1,) and tile.element_bytes(v) == 1 for v in op.inputs)
+    has_byte_column = any(
+        tile.shape_of(v)[1:] == (1,) and tile.element_bytes(v) == 1 for v in op.inputs
+    )
     fits = len(shape) == 2 and shape[0] > _ROWS and not shape[0] % _ROWS and not has_byte_column
     return shape[0] if fits else 0
 
@@ -49,6 +51,7 @@ def _chains(block: Block) -> Iterator[list[cce.VectorOp]]:
             chain = []
         if isinstance(op, cce.VectorOp) and _rows(op):
             chain.append(op)
+    yield chain
 
 
 def _reads_across(chain: Sequence[cce.VectorOp], op: Operation) -> bool:
