@@ -93,7 +93,7 @@ def test_text_has_contrast_in_both_themes():
 
 
 @pytest.mark.parametrize(
-    ("trips", "words"), [(10**6, "5 are drawn, of 1,000,000"), (1, "All 1 are drawn")]
+    ("trips", "words"), [(10**6, "5 of the 1,000,000 are"), (1, "All 1 are drawn")]
 )
 def test_the_picture_does_not_grow_with_the_loop(trips, words):
     report = total.compile(*ROWS, target="llvm", trips=trips).explain()
@@ -190,3 +190,9 @@ def test_saving(tmp_path):
     assert report._repr_html_() in (tmp_path / "page.html").read_text()
     with pytest.raises(tp.Error, match=r"\.html, \.svg or \.txt"):
         report.save(tmp_path / "kernel.py")
+
+
+def test_larger_tiles_are_advised_only_within_the_examples():
+    large, small = (compile_matmul(ASCEND, (n, n, 32)).explain() for n in (1024, 64))
+    assert re.search("most likely to help: compile with b[mn]=128", large)
+    assert "bm=128: no: its tiles would be larger than the example arrays" in small

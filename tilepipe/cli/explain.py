@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
         report = _report(options)
     except (ScheduleError, RaceError) as error:
         fault = Fault(error)
-        if options.output is not None:
+        if options.output is not None and (fault.evidence or isinstance(error, RaceError)):
             save(fault, options.output)
             print(f"wrote {options.output}", file=sys.stderr)
         raise Error(str(fault)) from None

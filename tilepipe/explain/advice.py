@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from xdsl.dialects import memref
 from xdsl.dialects.builtin import MemRefType
 from xdsl.dialects.func import FuncOp
 
@@ -33,6 +34,7 @@ from tilepipe.targets.tl.writer import HANDED_OVER
 
 if TYPE_CHECKING:
     from tilepipe.compiled import CompiledKernel
+    from tilepipe.definition import Origin
 
 LEAST_GAIN = 0.03
 _MAX_COMPONENTS, _MAX_MOVES, _MAX_SIZES, _MAX_LOWERED = 12, 2, 4, 3
@@ -50,7 +52,7 @@ class Advice:
 
     def __str__(self) -> str:
         if self.change is not None:
-            caveat = ", if the arrays are large and no format fixes that size" * self.resizes
+            caveat = ", if your data allows that size" * self.resizes
             return f"{self.change}, for {self.gain:.0%} less modelled time in the loops{caveat}"
         if not self.tried:
             return "none was found to try"
@@ -146,10 +148,26 @@ def _trials(kernel: CompiledKernel, loops: Sequence[Loop]) -> Iterator[_Trial]:
     if names := [name for name, old, new in pairs if old != new]:
         change = f"make the rows of {', '.join(names)} contiguous, and aligned to 16 bytes"
         yield _Trial(change, lambda: request, aligned)
-    if (origin := kernel._origin) is not None:
+    # A table of indices often counts in tiles, and another size would change what it means.
+    if (origin := kernel._origin) is not None and not any(ops_of(request.module, memref.LoadOp)):
         for name, size in list(origin.tile_sizes().items())[:_MAX_SIZES]:
-            change = f"compile with {name}={2 * size}"
-            yield _Trial(change, partial(origin.request, request, {name: 2 * size}), facts, True)
+            resized = partial(_resized, request, origin, {name: 2 * size})
+            yield _Trial(f"compile with {name}={2 * size}", resized, facts, resizes=True)
+
+
+def _resized(request: Request, origin: Origin, sizes: Mapping[str, int]) -> Request:
+    def excess(each: Request) -> int:
+        (function,) = ops_of(each.module, FuncOp)
+        shapes = {a: getattr(x, "shape", ()) for a, x in zip(function.args, origin.examples)}
+        return sum(
+            max(size - extent, 0)
+            for op in ops_of(function, tile.LoadOp)
+            for size, extent in zip(op.window[::-1], shapes.get(op.array, ())[::-1])
+        )
+
+    if excess(resized := origin.request(request, sizes)) > excess(request):
+        raise Error("its tiles would be larger than the example arrays")
+    return resized
 
 
 def _spelled(changes: Mapping[str, Any]) -> str:

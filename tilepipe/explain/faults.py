@@ -156,7 +156,7 @@ class _Steps:
 
     def in_letters(self) -> Iterator[str]:
         width = max(len(self.name(row)) for row in self.rows) + 2
-        yield "step".rjust(width) + "".join(f"{step:>5} " for step in self.steps)
+        yield "step".rjust(width) + " ".join(f"{step:>5}" for step in self.steps)
         marks = dict(zip(self.ends, ("({})", "[{}]")))
         for row in self.rows:
             stage = self.schedule[row][0]

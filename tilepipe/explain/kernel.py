@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilepipe import dtypes
-from tilepipe.dialects import tile
-from tilepipe.dialects.queries import chip_of
+from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import Error
 from tilepipe.explain.advice import advise
 from tilepipe.explain.loops import Loop, verdicts
@@ -47,6 +47,8 @@ def explain(kernel: CompiledKernel, arguments: Mapping[str, Argument] | None) ->
     )
     if not loops:
         notes.append("There is no pipeline to draw; write a loop over tp.pipeline(n) to get one.")
+    if any(ops_of(kernel.ir, pipe.PartitionsOp)):
+        notes.append("The model has no warp of its own for the loads, so they may start earlier.")
     if kernel.backend == "cce":
         if run := _run_on_ascend(kernel, arguments):
             panels.append(run)

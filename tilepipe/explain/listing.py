@@ -20,7 +20,7 @@ _COLOURS = {
     "schedule": "#dc4a73",
 }
 _STRING, _NUMBER = r'"(?:[^"\\\n]|\\.)*"', r"(?<![\w.])\d[\w.]*"
-_TYPE = r"\b(?:\d+x|\?x)*(?:u?i\d+|b?f\d+|index|memref|tensor|ptr|float|half|void|label)\b"
+_TYPE = r"(?<!\w)(?:\d+x|\?x)*(?:u?i\d+|b?f\d+|index|memref|tensor|ptr|float|half|void|label)\b"
 _TOKENS = {
     "python": {
         "comment": r"#.*",

@@ -36,8 +36,8 @@ def caption(loop: Loop, trips: int) -> str:
     text = "Colours and numbers are iterations. "
     if real is not None and real <= trips:
         return text + (f"All {real} are drawn." if real else "This loop has none.")
-    count = "a number known at run time" if real is None else f"{real:,}"
-    return text + f"{trips} are drawn, of {count}; only the body grows with more."
+    share = f"{trips}" if real is None else f"{trips} of the {real:,}"
+    return text + f"{share} are drawn; a longer loop only has a longer body."
 
 
 def chart_of(loop: Loop, trips: int, *, with_rings: bool = True) -> Chart:

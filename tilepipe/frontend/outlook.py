@@ -23,8 +23,8 @@ def step_names(kernel: FunctionSource) -> set[str] | None:
             match node:
                 case ast.With(items=[ast.withitem(ast.Call(args=[ast.Constant(str(name)), *_]))]):
                     names.add(name)
-                case ast.Assign(targets=[ast.Name(name)], value=call) if _callee(call) == "load":
-                    names.add(name)
+                case ast.Assign() | ast.AnnAssign() if "load" in map(_callee, ast.walk(node)):
+                    names.update(assigned_names([node]))
                 case ast.With():
                     return None
                 case ast.Call():
