@@ -112,7 +112,7 @@ import numpy as np
 from examples.matmul import matmul
 a, b, c = np.ones((3, 300, 300), np.float32)
 matmul(a, b, c)
-print(c.min(), c.max(), matmul.compile(a, b, c).explain().splitlines()[-1])
+print(c.min(), c.max(), matmul.compile(a, b, c).explain(brief=True).splitlines()[-1])
 """
     assert run_python(code, env={"TILEPIPE_NUM_THREADS": "3"}).startswith("300.0 300.0 up to 3 ")
 

@@ -93,7 +93,13 @@ def test_views_of_the_command(flags, words, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", [["-o", "out.png"], ["--reschedule", "x=a"], ["--reschedule", "z=1", "-o", "out.svg"], ["-o", "missing/out.svg"]]
+    "flags",
+    [
+        ["-o", "out.png"],
+        ["--reschedule", "x=a"],
+        ["--reschedule", "z=1", "-o", "out.svg"],
+        ["-o", "missing/out.svg"],
+    ],
 )
 def test_bad_flags(flags, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

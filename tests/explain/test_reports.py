@@ -196,3 +196,8 @@ def test_larger_tiles_are_advised_only_within_the_examples():
     large, small = (compile_matmul(ASCEND, (n, n, 32)).explain() for n in (1024, 64))
     assert re.search("most likely to help: compile with b[mn]=128", large)
     assert "bm=128: no: its tiles would be larger than the example arrays" in small
+
+
+def test_a_short_loop_is_not_told_to_go_deeper():
+    long, short = (total.compile(*ROWS, target="llvm", trips=n).explain() for n in (1000, 1))
+    assert "help: reschedule(depth=" in long and "help: none" in short

@@ -119,7 +119,7 @@ def _refusal(error: Error) -> str:
 
 
 def _time(loops: Sequence[Loop]) -> float:
-    return sum(loop.timing.interval for loop in loops if loop.is_innermost)
+    return sum(loop.time_per_trip for loop in loops if loop.is_innermost)
 
 
 def _work(loops: Sequence[Loop]) -> int:
@@ -158,7 +158,10 @@ def _trials(kernel: CompiledKernel, loops: Sequence[Loop]) -> Iterator[_Trial]:
 def _resized(request: Request, origin: Origin, sizes: Mapping[str, int]) -> Request:
     def excess(each: Request) -> int:
         (function,) = ops_of(each.module, FuncOp)
-        shapes = {a: getattr(x, "shape", ()) for a, x in zip(function.args, origin.examples)}
+        shapes: dict[object, tuple[int, ...]] = {
+            argument: getattr(example, "shape", ())
+            for argument, example in zip(function.args, origin.examples)
+        }
         return sum(
             max(size - extent, 0)
             for op in ops_of(function, tile.LoadOp)

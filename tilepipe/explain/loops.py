@@ -14,12 +14,14 @@ from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ancestors, chip_of, ops_of
 from tilepipe.errors import Place
 from tilepipe.lowering.analysis.body import LoopBody
+from tilepipe.lowering.analysis.spans import trip_count
 from tilepipe.lowering.analysis.timing import Timing
 from tilepipe.lowering.rewriting import is_pipelined
 from tilepipe.targets.summary import action_of, note_of, where
 from tilepipe.targets.tl.writer import HANDED_OVER
 
 _NAMES_LISTED = 4
+_SHORT = 64
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class Loop:
     @property
     def is_innermost(self) -> bool:
         return not any(map(is_pipelined, self.op.body.walk()))
+
+    @property
+    def time_per_trip(self) -> float:
+        """The interval, and for a loop that is known to be short, its share of the two ends."""
+        timing, trips = self.timing, trip_count(self.op)
+        if trips is None or trips > _SHORT or not timing.alone:
+            return timing.interval
+        return trips and timing.timeline(trips).end / trips * timing.interval / timing.alone
 
     def bottleneck(self) -> str:
         found, timing = self.timing.bottleneck, self.timing

@@ -71,19 +71,23 @@ def _rows(blocks: Sequence[Block]) -> list[list[Block]]:
 def draw(canvas: Canvas, memory: Memory) -> None:
     room, rows = WIDTH - MARGIN - _LEFT, _rows(memory.blocks)
     is_whole = memory.used >= _LEAST_SHARE * memory.capacity
-    scale = room / max(memory.capacity * is_whole, memory.used, 1)
+    scale = room / (memory.capacity if is_whole else max(2 * memory.used, 1))
     canvas.y += 6
     name = svg.shortened(memory.name, _LEFT - MARGIN)
     canvas.text(_LEFT - 8, canvas.y + _HEIGHT / 2, name, text_anchor="end")
     height = (_HEIGHT + 2) * len(rows[:_MAX_ROWS]) + 2
     canvas.box(_LEFT - 2, canvas.y - 2, room + 4, height, fill=PANEL, stroke=RULE)
+    if not is_whole:
+        rest = f"and so on, to {memory.capacity:,}"
+        canvas.text(
+            _LEFT + room - 6, canvas.y + _HEIGHT / 2, rest, 11, text_anchor="end", fill=FAINT
+        )
     for row in rows[:_MAX_ROWS]:
         for block in row:
             _draw_block(canvas, block, _LEFT + block.offset * scale, max(block.size * scale - 1, 1))
         canvas.y += _HEIGHT + 2
     remarks = [
         str(memory),
-        *["only the part in use is drawn"] * (not is_whole),
         *["buffers above one another take turns with the same bytes"] * (len(rows) > 1),
         *[f"{len(rows) - _MAX_ROWS} more rows"] * (len(rows) > _MAX_ROWS),
     ]

@@ -55,7 +55,7 @@ class Canvas:
         """The top of what comes next."""
         self._shapes: list[str] = []
 
-    def _add(self, tag: str, contents: str = "", **given: object) -> None:
+    def _add(self, tag: str, contents: str = "", /, **given: object) -> None:
         attributes, classes = "", []
         for name, value in given.items():
             if name in ("fill", "stroke") and value in _THEME:

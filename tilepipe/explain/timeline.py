@@ -17,7 +17,7 @@ from tilepipe.lowering.analysis.timing.model import Dependence
 from tilepipe.targets.tl.writer import HANDED_OVER
 
 _BODY_STEPS = 4
-_MAX_TRIPS, _MAX_RINGS, _MAX_SLOTS, _MAX_EVENTS = 24, 6, 8, 600
+_MAX_RINGS, _MAX_SLOTS, _MAX_EVENTS = 6, 8, 600
 _LEGEND = {
     Kind.WORK: "at work, or being read",
     Kind.FLIGHT: "in flight, or being filled",
@@ -28,7 +28,7 @@ _LEGEND = {
 
 
 def trips_to_draw(depth: int) -> int:
-    return min(depth - 1 + _BODY_STEPS, _MAX_TRIPS)
+    return depth - 1 + _BODY_STEPS
 
 
 def caption(loop: Loop, trips: int) -> str:
