@@ -21,10 +21,8 @@ from benchmarks import sass
 from benchmarks.configs import GOAL, TARGETS, print_table
 from benchmarks.gallery_cases import CASES
 from benchmarks.triton_gallery import PEERS
-from tilepipe import emitted
 from tilepipe.sim.gpu.memory import GlobalArray
 from tilepipe.sim.gpu.order import Clock
-from tilepipe.targets.gpu import toolchain
 
 HEADING = [
     *("kernel", "arch", "peer", "instructions", "MMAs", "ratio", "to other peers"),
@@ -73,16 +71,13 @@ def _compile_peers(name, arch, constants, arrays, warps, without_wgmma):
     return peers | {form: figures(form) for form in forms}
 
 
-def _overlap(program, ours, peer):
+def _overlap(ours, peer):
     """A line on whether a product runs during the softmax, and whether that meets the goal."""
-    source = toolchain.triton_source(program, emitted.execute(program.source))
-    ptx = triton.compile(source, *toolchain.triton_options(program)).asm["ptx"]
-    notes = sass.serialisation_notes(ptx)
     line = (
         f"a wgmma is in flight during {ours.overlap:.0%} of the softmax's EX2s, and in the peer "
-        f"during {peer.overlap:.0%}; ptxas's serialisation notes: {', '.join(notes) or 'none'}"
+        f"during {peer.overlap:.0%}"
     )
-    return line, ours.overlap > 0.5 >= peer.overlap and not notes
+    return line, ours.overlap > 0.5 >= peer.overlap
 
 
 def compare(name, arch, changes, options):
@@ -113,13 +108,14 @@ def compare(name, arch, changes, options):
         "ratio": not has_products or ratios[form] <= GOAL,
         "spills": not ours.loop.spills,
         "loads": not has_products or not ours.tile_loads(has_table),
+        "serialised": not k._variant.binary.serialization,
         "shared": ours.shared_bytes <= peer.shared_bytes + allowance,
     }
     shapes = [" and ".join(sorted(set(side.loop.product_shapes))) for side in (ours, peer)]
     if shapes[0] != shapes[1]:
         remarks.append(f"the MMAs differ: {shapes[0] or 'none'}, against {shapes[1]} in the peer")
     if name == "flash_attention" and arch == 90:
-        line, goals["overlap"] = _overlap(k._program, ours.loop, peer.loop)
+        line, goals["overlap"] = _overlap(ours.loop, peer.loop)
         remarks.append(line)
 
     def both(figure):

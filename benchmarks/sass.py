@@ -2,11 +2,8 @@
 
 import math
 import re
-import subprocess
-import tempfile
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 from tilepipe.targets.gpu.toolchain import cuobjdump
 
@@ -109,14 +106,3 @@ def main_loop(cubin, opcodes=PRODUCTS):
 
 def registers(cubin):
     return int(re.search(r"REG:(\d+)", cuobjdump(cubin, "-res-usage"))[1])
-
-
-def serialisation_notes(ptx):
-    """ptxas says when it makes each wgmma wait for the last, but Triton hides its log."""
-    from triton.backends.nvidia.compiler import get_ptxas
-
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [get_ptxas(90).path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
-        log = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
-    return sorted(set(re.findall(r"\((C75\d\d)\).*serialized", log)))

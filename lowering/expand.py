@@ -34,14 +34,15 @@ class ExpandLoop(RewritePattern):
     plans: Mapping[scf.ForOp, LoopPlan]
     """Made before any loop is expanded, while the indices of inner loops are still plain."""
     peeled_steps: Callable[[LoopPlan], int] | None = None
-    merge_prologue: bool = False
+    merge_prologue: bool | Callable[[LoopPlan], bool] = False
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
         if loop in self.plans:
             plan = self.plans[loop]
             peeled = self.peeled_steps(plan) if self.peeled_steps else None
-            expand(plan, peeled, merge_prologue=self.merge_prologue)
+            merged = self.merge_prologue
+            expand(plan, peeled, merge_prologue=merged(plan) if callable(merged) else merged)
 
 
 def expand(
@@ -51,13 +52,16 @@ def expand(
 
     With `peeled_steps` the epilogue has only that many steps. The body takes the others, with
     guards on the stages that end in them, which suits hardware where a guard is a free predicate.
-    With `merge_prologue` it takes every step, so each component is emitted once.
+    With `merge_prologue` it takes the prologue too, and by default every step.
     """
     _check_expandable(plan)
     loop = plan.body.loop
     parts = [Block(), Block(), Block()]
-    peeled = plan.schedule.last_stage if peeled_steps is None else peeled_steps
-    expansion = _Expansion(plan, 0 if merge_prologue else peeled)
+    if peeled_steps is None:
+        peeled_steps = 0 if merge_prologue else plan.schedule.last_stage
+    # Past one step, an epilogue would have to allow for stages that the body never reached.
+    assert not merge_prologue or peeled_steps <= 1
+    expansion = _Expansion(plan, peeled_steps)
     with expansion.builder.at(parts[0]):
         if not merge_prologue:
             expansion.prologue()
@@ -129,9 +133,9 @@ class _Expansion:
         live = {stage: iteration for stage, iteration in iterations.items() if iteration}
         self._steps.emit(live, self._queues.step(live.__contains__, keep_counts=keep))
 
-    def _has_body(self) -> bool:
+    def _has_body(self, first: int = 0) -> bool:
         trips = constant_of(self._trips)
-        return trips is None or trips > self._peeled
+        return trips is None or trips > self._peeled + first * bool(self._peeled)
 
     def prologue(self) -> None:
         iterations = [self._iteration(trip) for trip in range(self._last)]
@@ -141,7 +145,7 @@ class _Expansion:
 
     def body(self, first: int) -> None:
         """The loop counts the iterations of the last stage, from `first`."""
-        if not self._has_body():
+        if not self._has_body(first):
             return
         builder, steps, last = self.builder, self._steps, self._last
         kept = [(value, age) for value, past in steps.history.items() for age in range(len(past))]

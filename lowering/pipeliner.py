@@ -33,11 +33,11 @@ def expand_loops(
     root: Operation,
     *,
     merge_epilogue: bool = False,
-    merge_prologue: bool = False,
+    merge_prologue: bool | Callable[[LoopPlan], bool] = False,
     peeled_steps: Callable[[LoopPlan], int] = lambda plan: 0,
 ) -> None:
     """With `merge_epilogue`, a loop's body takes all of its epilogue but the `peeled_steps`.
-    With `merge_prologue` it takes every step."""
+    With `merge_prologue` it takes the prologue too."""
     plans = {loop: LoopPlan.of(loop) for loop in pipelined_loops(root)}
     apply_pattern(ExpandLoop(plans, peeled_steps if merge_epilogue else None, merge_prologue), root)
 

@@ -22,7 +22,7 @@ class CarryPositions(RewritePattern):
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, loop: scf.ForOp, rewriter: PatternRewriter, /) -> None:
-        if (constant_of(loop.lb), constant_of(loop.step)) != (0, 1):
+        if constant_of(loop.lb) is None or constant_of(loop.step) != 1:
             return
         carrier = _Carrier(loop)
         carrier.carry_laps(carrier.carry_slots())
@@ -33,7 +33,7 @@ class CarryPositions(RewritePattern):
 
 
 class _Position(NamedTuple):
-    """`(counter + base + start) % size`."""
+    """`(base + start) % size` in the first trip."""
 
     size: int
     base: SSAValue | None
@@ -43,7 +43,7 @@ class _Position(NamedTuple):
 class _Carrier:
     def __init__(self, loop: scf.ForOp) -> None:
         self._loop, self._body = loop, loop.body.block
-        self._counter = self._body.args[0]
+        self._counter, self._first = self._body.args[0], constant_of(loop.lb) or 0
         assert self._body.last_op is not None
         self._terminator = self._body.last_op
         end, before = InsertPoint.before(self._terminator), InsertPoint.before(loop)
@@ -67,8 +67,8 @@ class _Carrier:
         return builder.result(arith.SelectOp(is_early, builder.value(usual), builder.value(last)))
 
     def _ahead(self, trip: SSAValue) -> tuple[SSAValue | None, int] | None:
-        """What `trip` adds to the counter: at most a value from before the loop, and a number."""
-        base, ahead = None, 0
+        """What `trip` starts as: at most one value from before the loop, plus a number."""
+        base, ahead = None, self._first
         while trip is not self._counter:
             if not isinstance(op := trip.owner, arith.AddiOp):
                 return None
@@ -122,6 +122,8 @@ class _Carrier:
                 limit = op.rhs.owner
                 if isinstance(limit, arith.SubiOp) and limit.lhs is self._loop.ub:
                     if left is None:
-                        left = self._carry("trips_left", self._loop.ub)
+                        left = self._carry(
+                            "trips_left", self._outside.subtract(self._loop.ub, self._first)
+                        )
                         self._give_next(self._builder.subtract(left, 1))
                     op.operands = [limit.rhs, left]

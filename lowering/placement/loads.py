@@ -14,7 +14,7 @@ from tilepipe.dialects import tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
 from tilepipe.dialects.vdev import DeviceAttr, TargetAttr, target_of
-from tilepipe.errors import Error
+from tilepipe.errors import Error, suggestion
 from tilepipe.lowering.placement.paths import computes_in_registers, route
 from tilepipe.lowering.staging import crosses_stages, final_uses, is_factor
 
@@ -35,13 +35,13 @@ def requested_scope(load: tile.LoadOp, target: TargetAttr) -> str | None:
             place_of(load),
         )
     scopes = [scope for scope in target.scopes[1:] if route(target, target.array_scope, scope)]
-    if device.scope_name not in (None, *scopes):
+    scope = device.scope_name and target.own_name(device.scope_name)
+    if scope is not None and scope not in scopes:
         raise Error(
-            f"a tile cannot be placed in {device.scope_name!r} on this target; "
-            f"choose from {', '.join(map(repr, scopes))}",
+            f"a tile cannot be placed in {scope!r} on this target; {suggestion(scope, scopes)}",
             place_of(load),
         )
-    return device.scope_name
+    return scope
 
 
 def _staging_scope(load: tile.LoadOp) -> str | None:
@@ -67,6 +67,8 @@ def _staging_scope(load: tile.LoadOp) -> str | None:
         or crosses_stages(load, use.operation)
         for use in uses
     ):
+        return None
+    if target.role("staging") == value and computes_in_registers(target):
         return None
     is_for_products = all(map(is_factor, uses))
     return target.role("staging") if is_for_products or computes_in_registers(target) else value

@@ -224,7 +224,7 @@ class Memory:
                 inside.append(values.compare("eq", values.modulo(distance, axis.step), 0))
                 distance = values.divide(distance, axis.step)
             inside += [values.compare("ge", distance, 0), values.compare("lt", distance, axis.size)]
-        return values.merge(values.both(inside), placed, old)
+        return values.merge(values.both(inside), placed, old) if inside else placed
 
 
 def _is_from_start(axis: Axis) -> bool:

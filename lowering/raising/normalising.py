@@ -32,6 +32,22 @@ _HOISTABLE = {
 }
 
 
+def _allocate_as_viewed(view: Operation) -> None:
+    """MLIR's promotion allocates bytes, and uses them through one view."""
+    source, offset, *sizes = view.operands
+    allocation = source.owner
+    users = [use.operation for use in source.uses if use.operation is not view]
+    if (
+        isinstance(allocation, memref.AllocOp | memref.AllocaOp)
+        and constant_of(offset) == 0
+        and not sizes
+        and not allocation.operands
+        and all(isinstance(user, memref.DeallocOp) for user in users)
+    ):
+        typed = Rewriter.replace_value_with_new_type(source, view.results[0].type)
+        Rewriter.replace_op(view, [], [typed])
+
+
 def normalise(function: func.FuncOp) -> None:
     for op in list(function.body.walk(region_first=True)):
         if any(len(region.blocks) > 1 for region in op.regions):
@@ -48,6 +64,8 @@ def normalise(function: func.FuncOp) -> None:
                 _forward_memrefs(op)
             case "memref.copy" if op.operands[0] is op.operands[1]:
                 Rewriter.erase_op(op)
+            case "memref.view":
+                _allocate_as_viewed(op)
             case "affine.for":
                 _affine_for(builder, op)
             case "affine.load" | "affine.store":

@@ -129,6 +129,11 @@ class Assignment:
         return access_width(op, self._indices).bytes // tile.element_bytes(op.array)
 
     def of_access(self, op: tile.WindowOp) -> Layout:
+        if isinstance(op, tile.AtomicAddOp) and _has_layout(op.tile):
+            # Atomics gain little from longer runs, and converting a large sum would spill.
+            own = self._layouts.get(self._classes.find(op.tile))
+            if own is not None and own.name in ("MMA", "WGMMA"):
+                return own
         shape, axis = op.window, contiguous_axis(op)
         axis = len(shape) - 1 if axis is None else axis
         if isinstance(op, tile.CopyOp) and op.transposed is not None:

@@ -9,7 +9,7 @@ from xdsl.dialects import func, memref, scf, ub
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.rewriter import InsertPoint
 
-from tilepipe.dialects import tile
+from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
@@ -86,7 +86,13 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
         schedule += run(_keep_rings, function, feeds)
     memory_plan = plan_memory(module)
     schedule += memory_plan.report()
-    run(expand_loops, module, merge_epilogue=True, peeled_steps=_steps_of_early_compute)
+    run(
+        expand_loops,
+        module,
+        merge_epilogue=True,
+        merge_prologue=_only_releases_late,
+        peeled_steps=_steps_of_early_compute,
+    )
     apply_pattern(PredicateCopies(), module)
     run(resolve_slices, module)
     apply_pattern(CarryPositions(), module)
@@ -108,7 +114,7 @@ def _takes_specialization(function: func.FuncOp) -> bool:
     if is_asked and not has_queue(function, TMA):
         raise ScheduleError(
             f"warp_specialize needs TMA, which this {chip_of(function).option('arch')} target "
-            "lacks; compile for sm_90, or leave it out",
+            "lacks; compile for sm_90 or later, or leave it out",
             place_of(function),
         )
     return is_asked
@@ -138,6 +144,12 @@ def _keep_rings(function: func.FuncOp, feeds: Sequence[Feed]) -> list[str]:
                 f"the pipeline at {where(loop)} keeps its slots and phases from run to run"
             )
     return lines
+
+
+def _only_releases_late(plan: LoopPlan) -> bool:
+    """A prologue would leave a wgmma in flight across a branch, and ptxas then waits for all."""
+    late = [b for stage, b in zip(plan.schedule.stages, plan.body.blocks) if stage]
+    return plan.schedule.last_stage == 1 and all(any(ops_of(b, pipe.ReleaseOp)) for b in late)
 
 
 def _steps_of_early_compute(plan: LoopPlan) -> int:

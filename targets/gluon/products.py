@@ -15,9 +15,11 @@ from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.queues import WGMMA, has_queue
+from tilepipe.targets.gpu.prepare import BLOCK_REGISTERS
 from tilepipe.targets.summary import note, size_in_bytes
 
 MMA, FMA = "mma", "fma"
+FMA_DEPTH = 16
 _SMALL_FACTOR_BYTES = 4096
 """That is 32 registers, if every warp needs all of it."""
 
@@ -33,6 +35,7 @@ def suits_wgmma(dot: tile.DotOp, warps: int) -> bool:
         has_queue(dot, WGMMA)
         and tile.dtype_of(dot.lhs) in ("float16", "bfloat16")
         and layouts.for_wgmma(rows, columns, warps) is not None
+        and rows * columns < BLOCK_REGISTERS  # Its sums cannot spill.
     )
 
 
@@ -40,10 +43,15 @@ def choose_units(root: Operation, warps: int) -> None:
     for dot in ops_of(root, tile.DotOp):
         if tile.element_of(dot.lhs) == f32:
             unit, text = FMA, "f32 multiply-adds, since tensor cores would round to tf32"
-        elif not has_queue(dot, WGMMA) or not tile.is_float(dot.lhs):
+            for index in (0, 1) if tile.shape_of(dot.rhs)[0] > FMA_DEPTH else ():
+                if tile.is_tile(dot.operands[index]):
+                    _share_factor(dot, index)  # It is read back a few columns at a time.
+        elif not has_queue(dot, WGMMA):
             unit, text = MMA, "mma"
+        elif not tile.is_float(dot.lhs):
+            unit, text = MMA, "mma, since wgmma is used for floats only"
         elif not suits_wgmma(dot, warps):
-            unit, text = MMA, f"mma, since the tile is too small for wgmma on {warps} warps"
+            unit, text = MMA, f"mma, since the tile does not suit wgmma on {warps} warps"
         elif tile.is_tile(dot.rhs) and not _is_computed(dot.rhs):
             unit, text = MMA, "mma, since its right factor is kept in registers"
         else:

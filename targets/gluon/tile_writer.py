@@ -14,7 +14,7 @@ from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.assignment import Assignment
 from tilepipe.targets.gluon.copies import contiguous_axis
 from tilepipe.targets.gluon.layouts import Layout
-from tilepipe.targets.gluon.products import FMA, MMA, unit_of
+from tilepipe.targets.gluon.products import FMA, FMA_DEPTH, MMA, unit_of
 from tilepipe.targets.gpu.arithmetic import along, is_splat
 from tilepipe.targets.gpu.text import Expr, call, chain, infix
 from tilepipe.targets.gpu.writer import Bound, KernelWriter, mask_of, range_name
@@ -32,7 +32,6 @@ _RENAMED = {
     "tma_store": ("hopper.tma", "async_store", "async_copy_shared_to_global"),
     "barrier": ("gl", "barrier", "thread_barrier"),
 }
-_FMA_DEPTH = 16
 
 
 class TileWriter(KernelWriter):
@@ -210,7 +209,7 @@ class TileWriter(KernelWriter):
             return
         lhs, rhs = (self.layouts.of_factor(op, index) for index in (0, 1))
         depth = tile.shape_of(op.rhs)[0]
-        if unit == MMA or depth <= _FMA_DEPTH or tile.is_tile(op.lhs) or tile.is_tile(op.rhs):
+        if unit == MMA or depth <= FMA_DEPTH or tile.is_tile(op.lhs) or tile.is_tile(op.rhs):
             function = self.use("ampere.mma_v2") if unit == MMA else "gl.dot_fma"
             arguments = [self._in_layout(op.lhs, lhs), self._in_layout(op.rhs, rhs), addend]
             self._define_from(op.result, layout, function, arguments)
@@ -218,11 +217,10 @@ class TileWriter(KernelWriter):
         # A thread needs whole rows and columns of the factors, which would not fit in registers.
         total, start = self.names.fresh("total"), self.names.fresh("start")
         self.out.add(f"{total} = {addend}")
-        self.out.add(f"for {start} in gl.static_range(0, {depth}, {_FMA_DEPTH}):")
+        self.out.add(f"for {start} in gl.static_range(0, {depth}, {FMA_DEPTH}):")
         with self.out.indented():
             parts = [
-                f"{self.exprs[factor]}.slice({start}, {_FMA_DEPTH}, {axis})"
-                f".load({self._name(form)})"
+                f"{self.exprs[factor]}.slice({start}, {FMA_DEPTH}, {axis}).load({self._name(form)})"
                 for factor, axis, form in ((op.lhs, 1, lhs), (op.rhs, 0, rhs))
             ]
             self.out.add_call(f"{total} = gl.dot_fma", [*parts, total])

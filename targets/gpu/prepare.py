@@ -30,6 +30,8 @@ from tilepipe.targets.gpu.padding import pad_tiles
 BAND = "tile.band"
 """On a grid of two axes: its blocks start in bands of this many rows, column by column."""
 
+BLOCK_REGISTERS = 65536
+_FEWEST_REGISTERS = 24
 _BAND_ROWS = 8
 
 
@@ -97,8 +99,28 @@ def choose_warps(module: ModuleOp) -> int:
     lanes: int = chip_of(module).option("warp_size")
     needed = max([4, *(-(-count // (128 * lanes)) for count in (*sums.values(), *tiles))])
     warps = min(1 << (needed - 1).bit_length(), 512 // lanes)
+    shapes = [tile.shape_of(op.operands[2]) for op in ops_of(module, tile.ProductOp)]
+    has_wgmma = "wgmma" in chip_of(module).option("queues", ())
+    if has_wgmma and shapes and all(rows == 64 and columns < 128 for rows, columns in shapes):
+        warps = min(warps, 4) if needed <= 8 else warps  # More could not use a wgmma.
     function.attributes[NUM_WARPS] = IntegerAttr(warps, i64)
     return warps
+
+
+def register_budget(function: func.FuncOp, warps: int) -> int | None:
+    """For each thread, if an NVIDIA target was given fewer registers than its chip has."""
+    chip = chip_of(function)
+    registers: int = chip.option("scopes")[tile.LOCAL] // 4
+    if chip.kind.data != "cuda" or registers >= BLOCK_REGISTERS:
+        return None
+    threads = 32 * (warps + 4 * any(ops_of(function, pipe.PartitionsOp)))
+    if registers < _FEWEST_REGISTERS * threads:
+        raise CapacityError(
+            f"{threads} threads need {_FEWEST_REGISTERS * threads:,} registers, and a block of "
+            f"this target has {registers:,}; use fewer warps",
+            place_of(function),
+        )
+    return min(255, registers // threads // 8 * 8)
 
 
 def _adds_to_a_product(op: tile.ProductOp) -> bool:

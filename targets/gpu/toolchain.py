@@ -9,6 +9,8 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache as memoize
 from pathlib import Path
@@ -21,7 +23,7 @@ from tilepipe.errors import Error
 from tilepipe.targets import cache
 from tilepipe.targets.gpu.program import GpuProgram
 
-_CACHE_FORMAT = 2
+_CACHE_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Binary:
     """Of Blackwell's tensor memory."""
     async_lines: list[int]
     """For each async copy in the compiled code, its line in the source, or 0 if not known."""
+    serialization: str
+    """Why ptxas made each wgmma wait for the one before, if it did."""
     metadata: str
     """Triton's own, as JSON, for its launcher."""
     from_cache: bool = False
@@ -140,7 +144,7 @@ def _run_stages(program: GpuProgram) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _compile(program: GpuProgram) -> Binary:
-    with emitted.TRITON_LOCK:
+    with emitted.TRITON_LOCK, _ptxas_log() as log:
         try:
             _quieten_exit()
             outputs, metadata = _run_stages(program)
@@ -170,8 +174,36 @@ def _compile(program: GpuProgram) -> Binary:
         local_bytes=local,
         tensor_columns=metadata.get("tmem_size") or 0,
         async_lines=_async_lines(outputs["ttgir"]),
+        serialization=next(
+            iter(
+                re.findall(
+                    r"are serialized due to (.*?)(?: in the function|$)",
+                    "\n".join(log),
+                    re.MULTILINE,
+                )
+            ),
+            "",
+        ),
         metadata=json.dumps(metadata, default=vars),
     )
+
+
+@contextmanager
+def _ptxas_log() -> Iterator[list[str]]:
+    """What Triton would print: ptxas's remarks, and on a failure the whole of the PTX."""
+    from triton import knobs
+    from triton.backends.nvidia import compiler
+
+    log: list[str] = []
+    with knobs.nvidia.scope():
+        is_wanted, knobs.nvidia.dump_ptxas_log = knobs.nvidia.dump_ptxas_log, True
+        compiler.print = lambda *texts, **options: log.extend(map(str, texts))
+        try:
+            yield log
+        finally:
+            del compiler.print
+            if is_wanted:
+                print(*log, sep="\n")
 
 
 def _async_lines(ir: str) -> list[int]:

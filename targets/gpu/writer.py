@@ -22,7 +22,7 @@ from tilepipe.lowering.analysis.preconditions import asserted_sizes
 from tilepipe.lowering.analysis.spans import SpanAnalysis
 from tilepipe.lowering.predicates import can_always_run
 from tilepipe.targets.gpu.arithmetic import ArithmeticWriter
-from tilepipe.targets.gpu.prepare import BAND
+from tilepipe.targets.gpu.prepare import BAND, register_budget
 from tilepipe.targets.gpu.program import LAUNCH_OPTIONS, Parameter
 from tilepipe.targets.gpu.text import Expr, Lines, Names, call, chain, infix, number
 
@@ -113,6 +113,8 @@ class KernelWriter(ArithmeticWriter):
         self.function = function
         self.num_warps = num_warps
         self.options = {"num_warps": num_warps, **LAUNCH_OPTIONS}
+        if (limit := register_budget(function, num_warps)) is not None:
+            self.options["maxnreg"] = limit
         self.index_facts = IndexAnalysis()
         self._sizes = asserted_sizes(function)
         self.preamble = Lines(depth=1)

@@ -251,3 +251,12 @@ def test_the_command(tmp_path, capsys):
     assert not list(tmp_path.iterdir())
     assert main([*command, "--strict"]) == 0
     assert sorted(path.name for path in tmp_path.iterdir()) == ["matmul.cubin", "matmul.py"]
+
+
+def test_a_buffer_may_be_a_view_of_bytes_as_mlirs_promotion_makes_it():
+    view = """%bytes = memref.alloc() : memref<4096xi8, "shared">
+      %a = "memref.view"(%bytes, %c0) : (memref<4096xi8, "shared">, index) -> !A"""
+    k = tp.compile(MATMUL.replace("%a = memref.alloc() : !A", view), target=A100)
+    a, b, c = np.ones((70, 40), np.float16), np.ones((40, 72), np.float16), np.zeros((70, 72), "f")
+    k.simulate(a, b, c)
+    assert (c == 40).all() and k.explain(brief=True).count("async, by") == 2

@@ -308,3 +308,39 @@ def test_a_skipped_copy_spoils_no_slot_of_a_short_loop(trips, depth, columns):
     x, out = integers((128, columns)), np.empty((32, 32), np.float32)
     simulate(short, {"target": A100}, x, np.zeros((128, 128), np.float16), out)
     assert_array_equal(out, x[: 32 * trips, :32].reshape(trips, 32, 32).sum(axis=0))
+
+
+@pytest.mark.triton
+def test_a_wgmma_that_ptxas_serialises_is_a_loss(monkeypatch):
+    options = {"target": H100, "warp_specialize": True, "strict": True}
+    kernels.matmul.compile(*EVEN, **options)
+    monkeypatch.setattr("tilepipe.targets.gluon.backend._only_releases_late", lambda plan: False)
+    with pytest.raises(tp.ScheduleError, match="ptxas waits for each wgmma"):
+        kernels.matmul.compile(*EVEN, **options)
+
+
+@pytest.mark.parametrize("target", ["nvidia/nvidia-b200", "nvidia/geforce-rtx-5090"])
+def test_blackwell_copies_by_tma(target):
+    a, b, c = matrices(70, 40, 104)
+    path = {"target": target, "warp_specialize": True, "strict": True}
+    assert "tma_load(" in simulate(kernels.matmul, path, a, b, c, **SMALL).source
+    assert_array_equal(c, product(a, b))
+
+
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore::tilepipe.PerformanceWarning")
+def test_a_register_budget_is_kept():
+    k = kernels.matmul.compile(*EVEN, **SMALL, target={"tag": A100, "registers_per_block": 4096})
+    assert k.attributes.num_regs <= 32
+    with pytest.raises(tp.CapacityError, match="use fewer warps"):
+        kernels.matmul.compile(*EVEN, **SMALL, target={"tag": A100, "registers_per_block": 2048})
+
+
+def test_a_chip_that_stages_in_registers():
+    a, b, c = matrices(64, 32, 96)
+    target = {"tag": A100, "roles": {"staging": "local"}}
+    assert (
+        "allocate_shared"
+        not in simulate(kernels.matmul, {"target": target}, a, b, c, **SMALL).source
+    )
+    assert_array_equal(c, product(a, b))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 from xdsl.ir import SSAValue
 
-from tilepipe import language
+from tilepipe import dtypes, language
 from tilepipe.dialects.locations import location_at
 from tilepipe.errors import Error, suggestion
 from tilepipe.frontend import arithmetic, arrays, library, tiles
@@ -218,8 +219,7 @@ class ExpressionEvaluator(ABC):
         if isinstance(value, ModuleType) and value.__name__ == "tilepipe":
             if hasattr(value, name):
                 return getattr(value, name)
-            known = [known for known in value.__all__ if known.islower()]
-            raise Error(f"tp.{name} is not in the kernel language; {suggestion(name, known)}")
+            raise Error(f"tp.{name} is not in the kernel language; {_instead_of(name)}")
         return self.observe(getattr, value, name)
 
     def observe(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -335,3 +335,12 @@ class ExpressionEvaluator(ABC):
             if isinstance(node, ast.BoolOp):
                 return self.truth(self._short_circuit(node.op, node.values, self.condition))
             return self.truth(self._evaluate(node))
+
+
+def _instead_of(name: str) -> str:
+    if name in ("dot", "matmul"):
+        return "write x @ y"
+    if name in ("sum", "mean", "max", "min", "any", "all", "argmax", "argmin"):
+        return f"write x.{name}(axis=...)"
+    functions = [key for key, value in vars(language).items() if inspect.isfunction(value)]
+    return suggestion(name, [*functions, *dtypes.SIZES])

@@ -76,7 +76,18 @@ class GpuVariant(Variant[GpuProgram]):
                 )
                 for loop in self._loops_left_synchronous()
             ),
+            *self._serialization(),
         ]
+
+    def _serialization(self) -> list[ScheduleError]:
+        product = next(ops_of(self.program.module, tile.AccumulateOp), None)
+        if product is None or not toolchain.triton_version() or not self.binary.serialization:
+            return []
+        message = (
+            f"ptxas waits for each wgmma at once, because of {self.binary.serialization}; "
+            "try smaller tiles or more warps, or keep the product out of branches"
+        )
+        return [ScheduleError(message, place_of(product))]
 
     def _loops_left_synchronous(self) -> list[scf.ForOp]:
         module = self.program.module
@@ -98,8 +109,8 @@ class GpuVariant(Variant[GpuProgram]):
             return ()
         (function,) = ops_of(self.program.module, func.FuncOp)
         message = (
-            f"{function.sym_name.data} spills {self.binary.spill_bytes:,} bytes a thread, beyond "
-            f"its {self.binary.registers} registers; use smaller tiles, or more than "
+            f"{function.sym_name.data} spills {self.binary.spill_bytes:,} bytes a thread, with "
+            f"{self.binary.registers} registers; use smaller tiles, or more than "
             f"num_warps={self.program.num_warps}"
         )
         return [Error(message, place_of(function))]
