@@ -69,7 +69,7 @@ class _Done(BaseException):
     pass
 
 
-def scheduled(name, target, form, **constants):
+def scheduled(name, target, form, arrays=None, **constants):
     """What the back end's own call of the scheduler gives. The compile ends there."""
     original, result = scheduler.ScheduleLoop.match_and_rewrite, Scheduled([], [], 0)
 
@@ -85,7 +85,7 @@ def scheduled(name, target, form, **constants):
 
     search.cache_clear()
     with patch.object(scheduler.ScheduleLoop, "match_and_rewrite", watched), suppress(_Done):
-        compiled(name, target, form, **constants)
+        compiled(name, target, form, arrays, **constants)
     return result
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -82,8 +83,11 @@ class Search:
             if (entry := cache.load(self._key(candidate))) is not None:
                 candidate.verdict, candidate.is_cached = Verdict(**entry[0]), True
         pending = [candidate for candidate in candidates if candidate.verdict is None]
-        futures = {c: executor.submit(jobs.do_job, self._job(c)) for c in pending if executor}
+        futures: dict[Candidate, Future[jobs.Built]] = {}
         try:
+            if executor is not None:
+                with _blaming_the_executor():
+                    futures.update((c, executor.submit(jobs.do_job, self._job(c))) for c in pending)
             for candidate in progress.over(pending, "compiled"):
                 built = _result_of(futures[candidate]) if futures else self._build(candidate)
                 candidate.built = built
@@ -185,14 +189,20 @@ class Search:
         return _digest(parts)
 
 
-def _result_of(future: Future[jobs.Built]) -> jobs.Built:
+@contextmanager
+def _blaming_the_executor() -> Iterator[None]:
     try:
-        built = future.result()
+        yield
     except Exception as error:
         raise Error(
             f"the executor could not compile a candidate: {error!r}\nIts workers need this version "
             "of tilepipe. What was finished is kept, so the same call resumes from there."
         ) from error
+
+
+def _result_of(future: Future[jobs.Built]) -> jobs.Built:
+    with _blaming_the_executor():
+        built = future.result()
     for entry in built.binaries:
         cache.store(*entry)
     built.binaries = ()

@@ -120,11 +120,13 @@ def step_of(
     ordered = [task for own in tasks.values() for task in own]
 
     def wait(source: int, target: int, age: int, why: str) -> None:
+        # A GPU's threads take a store's tile out of its slot themselves, as they issue it.
+        only_products = why == SLOT and not model.is_queued
         for waiter in tasks[target] if model.is_queued else tasks[target][:1]:
             arcs.extend(
                 _when_done(task, waiter.issue, age, why)
                 for task in tasks[source]
-                if not task.holds_threads
+                if not task.holds_threads and (task.work.wait is Wait.IN_STEP or not only_products)
             )
 
     for source, target, distance, in_order in model.dependences:
