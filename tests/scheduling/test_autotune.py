@@ -203,7 +203,8 @@ if __name__ == "__main__":
         for k in tp.pipeline(0, x.shape[0], size):
             tp.store(x, k, tp.load(x, k, size) + 1)
 
-    from tilepipe.targets.cpu import toolchain
+    from tilepipe.targets.cpu import threads, toolchain
+    threads.pool()
     x = np.zeros(100, np.float32)
     with {executor}("elsewhere") as executor:
         del toolchain._optimize  # So every binary has to come from a worker.

@@ -143,7 +143,7 @@ def loop_with(target=OLD_TARGET, numbers="", attribute="pipe.pipeline"):
         ({"attribute": "num_stages = 4"}, [0, 3], False),
         ({"numbers": "stage 0"}, [0, 2], False),
         ({"numbers": "order 0"}, [0, 2], False),
-        ({"numbers": '"fetch"'}, [0, 2], True),
+        ({"numbers": '"fetch"'}, [0, 1], True),
     ],
 )
 def test_only_a_loop_with_a_target_and_no_numbers_is_searched(given, stages, is_automatic):
