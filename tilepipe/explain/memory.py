@@ -12,7 +12,7 @@ from tilepipe.lowering.memory_plan import MemoryPlan, ScopePlan
 
 _LEFT, _HEIGHT, _COLUMNS = 132, 22, 48
 _MAX_ROWS = 6
-_LEAST_SHARE = 1 / 100
+_LEAST_SHARE = 1 / 8
 """A memory that is emptier than this is drawn to the scale of what it holds."""
 
 
