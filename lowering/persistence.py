@@ -26,7 +26,9 @@ from tilepipe.lowering.rings import loop_trip
 
 def control_flow_around(op: Operation) -> list[Operation] | None:
     """The loops and branches that `op` is in, innermost first; None if one is pipelined."""
-    around: list[Operation] = [outer for outer in ancestors(op) if isinstance(outer, scf.ForOp | scf.IfOp)]
+    around: list[Operation] = [
+        outer for outer in ancestors(op) if isinstance(outer, scf.ForOp | scf.IfOp)
+    ]
     return None if any(map(is_pipelined, around)) else around
 
 

@@ -12,7 +12,7 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tilepipe.compiled import CompiledKernel
-from tilepipe.errors import Error
+from tilepipe.errors import Error, suggestion
 from tilepipe.frontend.observations import Observations, snapshot
 from tilepipe.frontend.source import FunctionSource
 from tilepipe.options import Options
@@ -176,6 +176,9 @@ class Kernel:
 
         parameters, own = self._signature.parameters, dict(keywords)
         options = {k: own.pop(k, None) for k in ("num_warps", *_FLAGS) if k not in parameters}
+        for name in own.keys() - parameters.keys():
+            hint = suggestion(name, [*parameters, *options, *_OPTIONS])
+            raise Error(f"{self.__name__} got an unexpected keyword argument {name!r}; {hint}")
         try:
             bound = self._signature.bind(*args, **own)
         except TypeError as error:
