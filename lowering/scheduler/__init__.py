@@ -19,7 +19,6 @@ from tilepipe.dialects.vdev import target_of
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering import tvm
 from tilepipe.lowering.analysis.body import LoopBody
-from tilepipe.lowering.analysis.legality import explain_edge
 from tilepipe.lowering.analysis.plan import check_numbers
 from tilepipe.lowering.analysis.schedule import Schedule
 from tilepipe.lowering.analysis.timing import Machine
@@ -73,9 +72,11 @@ class ScheduleLoop(RewritePattern):
             loop.attributes[pipe.NOTE] = StringAttr(text)
         else:
             wanted = depth or (deepest + 1 if deepest else self.default_depth or DEFAULT_DEPTH)
-            schedule, held = early.schedule(wanted, stages, orders, is_demanded=depth is not None)
+            schedule, held = early.schedule(wanted, stages, orders)
+            if depth is not None and not stages and schedule.last_stage + 1 < depth:
+                raise early.refusal(depth, orders, held)
         for index, edge in held.items():
-            reason = f"held back: {explain_edge(body, edge)}"
+            reason = f"held back: {early.explain(edge)}"
             body.blocks[index].attributes[pipe.NOTE] = StringAttr(reason)
         for block, stage, order in zip(body.blocks, schedule.stages, schedule.orders):
             block.set_number("stage", stage)

@@ -23,7 +23,7 @@ def schedule_automatically(
         max_depth = max(min(max_depth, trips), 1)
     model = read_model(early.body, early.accesses, early.edges, machine)
     consumers_first = early.consumers_first_from > 0
-    by_depth = [early.schedule(d + 1, {}, {}, is_demanded=False) for d in range(max_depth)]
+    by_depth = [early.schedule(d + 1, {}, {}) for d in range(max_depth)]
     candidates = [schedule for schedule, _ in by_depth]
     is_optimal = False
     if not depth_only and len(model.components) <= MAX_COMPONENTS:

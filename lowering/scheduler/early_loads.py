@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 
+from xdsl.dialects.builtin import i1
+
 from tilepipe.dialects import tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.errors import ScheduleError
@@ -48,30 +50,61 @@ class EarlyLoads:
         return _load_levels(self.body, self.accesses, self.edges)
 
     def schedule(
-        self, depth: int, stages: Mapping[int, int], orders: Mapping[int, int], *, is_demanded: bool
+        self, depth: int, stages: Mapping[int, int], orders: Mapping[int, int]
     ) -> tuple[Schedule, HeldBack]:
-        """With these stages and orders fixed. It may be shallower unless `depth` is demanded."""
+        """With these stages and orders fixed. It is shallower if no load can run so far ahead."""
         order = fill_orders(orders, len(self.body.blocks))
         held: HeldBack = {}
         if not stages and not orders and 0 < self.consumers_first_from <= depth:
-            chosen, held = self._stages(stages, None, depth, is_demanded)
+            chosen, held = self._stages(stages, None, depth)
             # Behind an index load, the tiles' own loads have fewer stages than the loop.
             lead = max(chosen) - max((stage for stage in chosen if stage < max(chosen)), default=0)
             if not 0 < lead < self.consumers_first_from - 1:
                 sequence = sorted(range(len(chosen)), key=lambda index: -chosen[index])
                 return Schedule(chosen, ranks(sequence)), held
-        chosen, also_held = self._stages(stages, order, depth, is_demanded)
+        chosen, also_held = self._stages(stages, order, depth)
         return Schedule(chosen, order), held | also_held
 
+    def refusal(self, depth: int, orders: Mapping[int, int], held: HeldBack) -> ScheduleError:
+        """For a depth that `schedule` falls short of. The order changes with the depth, so the
+        one that it suggests is tried first."""
+        if not self.levels:
+            reason = "it has no load that could run ahead"
+        elif held:
+            reason = f"no load can run that far ahead\n{self.explain(held[min(held)])}"
+        else:
+            reason = (
+                "it has nothing but loads and what they depend on, so they have nothing to overlap"
+            )
+        possible = depth
+        while (reached := self.schedule(possible, {}, orders)[0].last_stage + 1) < possible:
+            possible = reached
+        return ScheduleError(
+            f"this loop cannot have depth {depth}: {reason}.\n"
+            f"Ask for depth {possible}, or for none.",
+            place_of(self.body.loop),
+        )
+
+    def explain(self, edge: Edge) -> str:
+        """Why a load is held back."""
+        is_flag = edge.accesses is None and getattr(edge.subject, "type", None) == i1
+        if not (is_flag and edge.distance):
+            return explain_edge(self.body, edge)
+        return (
+            f"{self.body.describe(edge.target)} needs a condition from the iteration before, as "
+            "every load does in a loop with a run-time `break`. To pipeline it, put the limit in "
+            "the loop's bounds, or skip the work with `if` or `continue`"
+        )
+
     def _stages(
-        self, fixed: Mapping[int, int], orders: Sequence[int] | None, depth: int, is_demanded: bool
+        self, fixed: Mapping[int, int], orders: Sequence[int] | None, depth: int
     ) -> tuple[tuple[int, ...], HeldBack]:
-        body, edges, levels = self.body, self.edges, self.levels
+        edges, levels = self.edges, self.levels
         steps = max(levels.values(), default=0) + 1
         last = depth - 1
         wishes = [
             fixed.get(index, levels[index] * last // steps if index in levels else last)
-            for index in range(len(body.blocks))
+            for index in range(len(self.body.blocks))
         ]
         # What a fixed stage depends on has to precede it; then what cannot be early moves later.
         bounds, _ = settle(
@@ -84,25 +117,7 @@ class EarlyLoads:
         earliest = list(map(min, wishes, bounds))
         stages, causes = settle(earliest, orders, edges, later=True, fixed=fixed)
         held = {index: causes[index] for index in sorted(levels.keys() & causes.keys())}
-
-        reached = max(stages) - min(stages) + 1
-        if fixed or reached == depth:
-            return stages, held
-        if not is_demanded:
-            return tuple(stage - min(stages) for stage in stages), held
-        if not levels:
-            reason = "it has no load that could run ahead"
-        elif held:
-            reason = f"no load can run that far ahead\n{explain_edge(body, held[min(held)])}"
-        else:
-            reason = (
-                "it has nothing but loads and what they depend on, so they have nothing to overlap"
-            )
-        raise ScheduleError(
-            f"this loop cannot have depth {depth}: {reason}.\n"
-            f"Ask for depth {reached}, or for none.",
-            place_of(body.loop),
-        )
+        return stages if fixed else tuple(stage - min(stages) for stage in stages), held
 
 
 def _load_levels(body: LoopBody, accesses: Accesses, edges: Sequence[Edge]) -> dict[int, int]:

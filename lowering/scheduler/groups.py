@@ -13,16 +13,14 @@ from dataclasses import replace
 from tilepipe.lowering.analysis.schedule import Schedule, ranks
 from tilepipe.lowering.analysis.timing.costs import append_work
 from tilepipe.lowering.analysis.timing.model import Buffer, Component, LoopModel, Work
-
-SMALL = 5
-"""Up to so many components are each scheduled alone."""
+from tilepipe.lowering.scheduler.search import SMALL
 
 Groups = Sequence[Sequence[int]]
 
 
 def groups_of(model: LoopModel, vector_engine: str) -> Groups:
     """Each in source order. Those of a group use one engine, and lie between the same loads,
-    products and stores."""
+    products and stores. In a SMALL loop, only a view joins another component."""
     indices = range(len(model.components))
     sources: list[set[int]] = [set() for _ in indices]
     targets: list[set[int]] = [set() for _ in indices]

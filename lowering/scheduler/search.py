@@ -20,8 +20,11 @@ from tilepipe.lowering.analysis.timing.cycles import period
 from tilepipe.lowering.analysis.timing.model import REGISTERS, LoopModel, Wait
 from tilepipe.lowering.analysis.timing.steps import Storage, step_of, storage_of
 
-BUDGET = 4000
-"""How many placements a search may try. A count, so that every machine finds the same schedule."""
+BUDGET = 20_000
+"""How many components a search may weigh, over all the schedules that it tries. It is a count and
+no time, so that every machine finds the same schedule."""
+SMALL = 5
+"""With no more components than these, a search is short enough to run to its end."""
 
 
 class Cost(NamedTuple):
@@ -59,7 +62,8 @@ def cost_of(model: LoopModel, schedule: Schedule, consumers_first: bool) -> Cost
 
 @lru_cache(maxsize=256)
 def search(model: LoopModel, max_depth: int, consumers_first: bool, budget: int = BUDGET) -> Found:
-    state = _Search(model, consumers_first, max_depth, budget)
+    limit = math.inf if len(model.components) <= SMALL else budget
+    state = _Search(model, consumers_first, max_depth, limit)
     state.run()
     if (best := state.best) is None:
         return Found(None, state.budget >= 0)
@@ -73,7 +77,7 @@ class _Search:
     model: LoopModel
     consumers_first: bool
     max_depth: int = 1
-    budget: int = 0
+    budget: float = 0
     best: _Node | None = None
 
     def run(self) -> None:
@@ -86,7 +90,7 @@ class _Search:
             self.best = node
             return
         options = list(self._placements(node, pending[0]))
-        self.budget -= len(options)
+        self.budget -= len(options) * (len(node.sequence) + 1)
         weighed = (self.weigh(stages, sequence, node.alone) for stages, sequence in options)
         for child in sorted(filter(None, weighed), key=lambda child: child.cost):
             if self.best is not None and child.cost >= self.best.cost:

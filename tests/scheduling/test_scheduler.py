@@ -1,5 +1,7 @@
 """The automatic scheduler: optimal in its model, right when run, and good for its back end."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -172,3 +174,28 @@ def test_plain_depths_take_over_where_the_back_end_does_worse(outcomes, kept):
         return depth
 
     assert build_to_fit(loop_with(), build, outcomes.__getitem__) == kept
+
+
+@tp.kernel
+def running_rows(x, n, *, depth):
+    for i in tp.pipeline(1, 64, depth=depth):
+        tp.store(x, (i, 0), tp.load(x, (i - 1, 0), (64,)) + 1)
+
+
+@tp.kernel
+def rows_until(x, n, *, depth):
+    for i in tp.pipeline(64, depth=depth):
+        row = tp.load(x, (i, 0), (64,))
+        if i == n:
+            break
+        tp.store(x, (i, 0), row + 1)
+
+
+@pytest.mark.parametrize("target", [A100, "llvm"])
+@pytest.mark.parametrize(("kernel", "cause"), [(running_rows, "`x`"), (rows_until, "`break`")])
+def test_a_refused_depth_names_its_cause_and_one_that_works(kernel, cause, target):
+    x = np.zeros((64, 64), np.float32)
+    with pytest.raises(tp.ScheduleError, match=cause) as refusal:
+        kernel.compile(x, 3, depth=4, target=target)
+    suggested = int(re.search(r"Ask for depth (\d+)", str(refusal.value))[1])
+    kernel.compile(x, 3, depth=suggested, target=target).check(x, 3)
