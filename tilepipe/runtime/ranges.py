@@ -33,8 +33,6 @@ Box = tuple[Interval, ...]
 
 MAX_BLOCKS = 2**31 - 1
 _MAX_BOXES = 4096
-_WRAPS = "tile.wraps"
-"""On an op that stands for i32 arithmetic, which may wrap around."""
 
 
 class IndexRanges:
@@ -138,7 +136,7 @@ class _Walk:
                 self._loop(op)
             elif op.regions:
                 self._branches(op)
-            elif _WRAPS in op.attributes:
+            elif tile.WRAPS in op.attributes:
                 self.values[op.results[0]] = None
             elif op.result_types in ((INDEX,), (i1,)):
                 self._define(op.results[0], self._evaluate(op), op)
