@@ -36,6 +36,8 @@ from tilepipe.language import (
 from tilepipe.targets.target import Target
 
 if TYPE_CHECKING:
+    from tilepipe.autotuning import autotune
+    from tilepipe.explain.comparison import compare
     from tilepipe.devices.hazards import RaceWarning
     from tilepipe.devices.ndarray import NdArray
     from tilepipe.devices.queues import Event, Queue
@@ -57,6 +59,8 @@ bfloat16: Any
 
 # `abs` and `compile` are public too, but a star import must not hide Python's own.
 __all__ = [
+    "autotune",
+    "compare",
     "CapacityError",
     "CompiledKernel",
     "Error",
@@ -132,3 +136,7 @@ def __getattr__(name: str) -> Any:
 
         return pkgutil.resolve_name(f"tilepipe.{_LAZY[name]}:{name}")
     raise AttributeError(f"module 'tilepipe' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_LAZY, "abs"})
