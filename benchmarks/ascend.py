@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import tilepipe as tp
-from benchmarks.gallery_cases import CASES
+from tilepipe import kernels
 from tilepipe.sim.cce import simulate
 
 TARGET = "huawei/ascend-910b"
@@ -69,18 +69,17 @@ def _random(dtype, *shapes):
 
 
 def cases():
-    """Each has a name, a kernel, its arrays, its constants, and the one that is set to 1 and 2."""
+    """Each has a name, a kernel, its arrays, its constants, and a schedule to compare with 1."""
     rows = _random(np.float32, *[(2, 2048 * 48)] * 3)
     matrices = _random(np.float16, (128, 8192), (8192, 256), (128, 256))
-    matmul = CASES["matmul"].kernel
-    yield "add, f32", add, rows, {}, "depth"
-    yield "add, f32", threaded_add, rows, {}, "threads"
-    yield "matmul, 128x128x256", matmul, matrices, {"bk": 256}, "depth"
-    yield "matmul, 128x128x256", threaded_matmul, matrices, {}, "threads"
-    yield "matmul, 128x128x64", matmul, matrices, {}, "depth"
-    for name in ("softmax", "layer_norm", "paged_attention"):
-        arrays = CASES[name].arguments(16, blocks=1)
-        yield name.replace("_", " "), CASES[name].kernel, arrays, {}, "depth"
+    heads = _random(np.float16, *((1, 1, length, 64) for length in (128, 2048, 2048, 128)))
+    yield "add, f32", add, rows, {}, ("depth", 2)
+    yield "add, f32", threaded_add, rows, {}, ("threads", 2)
+    yield "matmul, 128x128x256", kernels.matmul, matrices, {"bk": 256}, ("depth", 2)
+    yield "matmul, 128x128x256", threaded_matmul, matrices, {}, ("threads", 2)
+    yield "matmul, 128x128x64", kernels.matmul, matrices, {}, ("depth", 2)
+    yield "softmax, f32", kernels.softmax, _random(np.float32, *[(4, 32768)] * 2), {}, ("depth", 2)
+    yield "flash attention", kernels.flash_attention, heads, {}, ("depth", 3)
 
 
 def run(source, arrays, **options):
@@ -103,9 +102,9 @@ def main():
         "| Kernel | Schedule | Cycles | Busiest pipe | Speed-up | inject-sync | graph-sync-solver |"
     )
     print("|---|---|--:|---|--:|--:|--:|")
-    for name, kernel, arrays, constants, knob in cases():
+    for name, kernel, arrays, constants, (knob, deepest) in cases():
         plain = None
-        for count in (1, 3 if name == "paged attention" else 2):
+        for count in (1, deepest):
             source = kernel.compile(*arrays, target=TARGET, **constants, **{knob: count}).source
             ours, outputs = run(source, arrays)
             plain = plain or ours.cycles

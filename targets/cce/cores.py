@@ -5,7 +5,7 @@ Each gets its own work, and a copy of the scalar code that this needs.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from xdsl.dialects import func, memref, scf
 from xdsl.dialects.builtin import MemRefType, StringAttr
@@ -97,6 +97,38 @@ def split_cores(module: Operation) -> None:
     for function in ops_of(module, func.FuncOp):
         cores = cores_of(function)
         Rewriter.replace_op(function, [_half(function, core, len(cores) > 1) for core in cores])
+
+
+def bystander(half: func.FuncOp, written: Collection[int]) -> func.FuncOp | None:
+    """What a cube core's second vector core runs: only the flags between cores, since the cube
+    waits for both. None if which flags run depends on data that the kernel computes."""
+    idle = half.clone()
+    for op in list(idle.walk(region_first=True)):
+        if _core_of(op) is not None and not isinstance(op, cce.CrossOp):
+            Rewriter.erase_op(op)
+        elif isinstance(op, scf.IfOp) and all(region.blocks for region in op.regions):
+            _take_out_common_flags(op)
+    idle = _half(idle, cce.VECTOR, is_mixed=False)
+    reads = (load.memref for load in ops_of(idle, memref.LoadOp))
+    return (
+        idle
+        if all(isinstance(v, BlockArgument) and v.index not in written for v in reads)
+        else None
+    )
+
+
+def _take_out_common_flags(branch: scf.IfOp) -> None:
+    then, otherwise = (
+        [op for op in r.walk() if isinstance(op, cce.CrossOp)] for r in branch.regions
+    )
+    if len(then) == len(otherwise) and all(
+        a.parent_op() is b.parent_op() is branch
+        and (a.name, a.properties) == (b.name, b.properties)
+        for a, b in zip(then, otherwise)
+    ):
+        for op in (*then, *otherwise):
+            op.detach()
+        Rewriter.insert_op(then, InsertPoint.before(branch))
 
 
 def _half(function: func.FuncOp, core: str, is_mixed: bool) -> func.FuncOp:

@@ -105,7 +105,9 @@ def test_scratch_buffers_are_as_large_as_huawei_would_make_them(name):
 def test_the_ir_round_trips_and_only_its_end_has_a_barrier_of_all_pipes(name):
     k = compiled(name)
     assert str(parse(str(k.ir))) == str(k.ir)
-    assert k.source.count("PIPE_ALL") == len(re.findall(r"PIPE_ALL>\]\s+return", k.source)) > 0
+    assert (
+        k.source.count("PIPE_ALL") == len(re.findall(r"PIPE_ALL>]\s+(return|} else)", k.source)) > 0
+    )
     assert k.source.count("func.func") == (2 if name == "flash_attention" else 1)
 
 
@@ -201,3 +203,15 @@ def test_what_the_chip_cannot_do_is_refused():
         _ = k.binary
     with pytest.raises(tp.RaceError, match="out of bounds"):
         misuse.compile(a, b, target=ASCEND, how="index").simulate(a, b)
+
+
+def test_the_second_vector_core_only_keeps_step():
+    k, arrays = compiled("linear"), CASES["linear"].arguments(1)
+    with pytest.raises(tp.RaceError, match="a race.* second vector core"):
+        k.simulate(*arrays, source=k.source.replace("cmpi eq, %sub", "cmpi sge, %sub"))
+
+
+def test_flash_attention_gains_from_its_depth():
+    q, out, keys = normal(1, 1, 128, 64), normal(1, 1, 128, 64), normal(1, 1, 1024, 64)
+    arrays = [x.astype(np.float16) for x in (q, keys, keys, out)]
+    assert compiled("flash_attention").simulate(*arrays).utilisation["vector V"] > 0.8

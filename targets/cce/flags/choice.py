@@ -188,7 +188,7 @@ def _fit_ids(level: Level, taken: Counter[Pair]) -> None:
         _measure(level)
         demand = _demand(level)
         crowded = [p for p, ids in demand.items() if ids + taken[p] + has_answers > cce.EVENT_IDS]
-        if not any(_join([flag for flag in level.flags if flag.pair == pair]) for pair in crowded):
+        if not sum(_join_some(level, pair) for pair in crowded):
             if not any(_shorten(level, pair) for pair in crowded):
                 return
             level.is_cramped = True
@@ -198,6 +198,15 @@ def _fit_ids(level: Level, taken: Counter[Pair]) -> None:
             if level.orders(first_set, last_wait, flag.distance, without=flag):
                 level.flags.remove(flag)
                 level.refresh()
+
+
+def _join_some(level: Level, pair: Pair) -> int:
+    """One at a time, unless the pair has so many flags that measuring them again would be slow."""
+
+    def flags() -> list[Flag]:
+        return [flag for flag in level.flags if flag.pair == pair]
+
+    return sum(_join(flags()) for _ in range(max(1, (len(flags()) - cce.EVENT_IDS) // 2)))
 
 
 def _join(flags: Sequence[Flag]) -> bool:

@@ -17,10 +17,13 @@ from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.memory_plan.sizes import size_of
-from tilepipe.targets.cce.cores import cores_of
+from tilepipe.targets.cce.cores import bystander, cores_of
 from tilepipe.targets.cce.hivm import copies, scalars, units
 from tilepipe.targets.cce.hivm.text import Number, Text, type_name
 from tilepipe.targets.cce.hivm.views import Memref, Typed, View, row_major
+
+ONE_VECTOR_CORE = "tilepipe.needs_one_vector_core"
+"""On a vector program that must be launched with one vector core to each cube core."""
 
 _L0_TURNS = [f"[<PIPE_M>, <PIPE_MTE1>, <EVENT_ID{half}>]" for half in (0, 1)]
 
@@ -78,13 +81,32 @@ class _Writer:
             text.line("hivm.hir.set_mask_norm")
         for turn in _L0_TURNS if self._products else ():
             text.line(f"hivm.hir.set_flag{turn}")
-        self._block(function.body.block)
+        if self._is_mixed and not is_cube:
+            attributes += self._on_two_vector_cores()
+        else:
+            self._block(function.body.block)
+        text.line("return")
         symbol = re.sub(
             r"^\d|\W", lambda m: f"_{ord(m[0]):x}", function.sym_name.data, flags=re.ASCII
         )
         signature = f"@{symbol}({', '.join(parameters)})"
         head = f"func.func {signature} attributes {{{', '.join(attributes)}}} {{"
         return [head, *(f"  {line}" for line in text.lines()), "}"]
+
+    def _on_two_vector_cores(self) -> list[str]:
+        """Writes the body, and gives what the function's attributes must say about it."""
+        text, function = self._text, self._function
+        if (idle := bystander(function, self._written)) is None:
+            self._block(function.body.block)
+            return [ONE_VECTOR_CORE]
+        self._values.update(zip(idle.args, self._all(function.args)))
+        second = text.value("hivm.hir.get_sub_block_idx -> i64", "sub_block")
+        works = text.value(f"arith.cmpi eq, {second}, {text.wide(0)} : i64", "works")
+        with text.region(f"scf.if {works} {{", ""):
+            self._block(function.body.block)
+        with text.region("} else {"):
+            self._block(idle.body.block)
+        return []
 
     def _parameter(self, argument: SSAValue) -> str:
         name = self._values[argument] = self._text.name(tile.name_of(argument) or "argument")
@@ -170,10 +192,10 @@ class _Writer:
     def _control(self, op: Operation) -> None:
         text = self._text
         if isinstance(op, func.ReturnOp) and not op.operands:
-            text.line("return")
-        elif any(isinstance(value.type, MemRefType) for value in (*op.operands, *op.results)):
+            return
+        if any(isinstance(value.type, MemRefType) for value in (*op.operands, *op.results)):
             raise _untranslatable(op)
-        elif isinstance(op, scf.YieldOp):
+        if isinstance(op, scf.YieldOp):
             if values := [self._typed(value) for value in op.operands]:
                 names, types = (", ".join(column) for column in zip(*values))
                 text.line(f"scf.yield {names} : {types}")

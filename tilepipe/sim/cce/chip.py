@@ -12,7 +12,7 @@ import numpy as np
 
 from tilepipe.errors import Error, RaceError
 from tilepipe.sim.cce.memory import BLOCK, Memory, whole_array
-from tilepipe.sim.cce.pipes import Core, Event, History, new_flags
+from tilepipe.sim.cce.pipes import CORES, Core, Event, History
 from tilepipe.sim.cce.program import SPACES, Program, Thread
 from tilepipe.sim.cce.reading import functions_in
 
@@ -65,20 +65,26 @@ def simulate(
     per_core = int(programs[0].function.find(r"workspace_bytes_per_core = (\d+)") or 0)
     workspace = Memory("the workspace", per_core * cores, BLOCK)
     extras = [workspace.view(np.dtype(np.uint8), 0, [workspace.size], [1])] if per_core else []
+    roles = [(program, program.kind) for program in programs]
+    if len(programs) > 1 and "tilepipe.needs_one_vector_core" not in source:
+        roles += [(program, CORES[2]) for program in programs if program.kind == "vector"]
+    programs = [program for program, _ in roles]
     bound = [_bind(program, values, extras) for program in programs]
-    memories = {scope: Memory(scope, capacities[scope], BLOCK) for scope in SPACES.values()}
+    memories = [{s: Memory(s, capacities[s], BLOCK) for s in SPACES.values()} for _ in roles]
     last: list[Core] = []
     with np.errstate(all="ignore"):
         for number in range(cores):
-            flags = new_flags()
+            group = [Core(kind, number, history) for _, kind in roles]
+            for core in group:
+                core.partners = [c for c in group if (c.kind == "cube") != (core.kind == "cube")]
             threads = [
-                Thread(Core(program.kind, number, history, flags), cores, memories, dict(known))
-                for program, known in zip(programs, bound)
+                Thread(core, cores, own, dict(known))
+                for core, own, known in zip(group, memories, bound)
             ]
             _run_together(programs, threads)
-            last = max([thread.core for thread in threads], last, key=_cycles)
+            last = max(group[:2], last, key=_cycles)
             history.since = len(history.stamps) - 1
-            for memory in memories.values():
+            for memory in (memory for own in memories for memory in own.values()):
                 memory.forget()
     return _figures(last, history.early_sets)
 
@@ -104,7 +110,7 @@ def _run_together(programs: Sequence[Program], threads: Sequence[Thread]) -> Non
     if not all(program.has_ended(thread) for program, thread in pairs):
         stuck = [line for thread in threads for line in thread.core.stuck()]
         raise RaceError("\n  ".join(["a deadlock: no flag that is awaited will be set", *stuck]))
-    for name, flag in threads[0].core.flags.items():
+    for name, flag in (item for thread in threads for item in thread.core.flags.items()):
         for _, _, statement in flag.signals:
             message = f"{name} is left set when the kernel ends, which would break the next one"
             raise statement.error(message, RaceError)

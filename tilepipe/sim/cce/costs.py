@@ -27,7 +27,7 @@ _STARTUP = {"vmul": 25, "vexp": 31}
 
 
 def queue_depth(core: str, pipe: str) -> int:
-    if core == "vector":
+    if core != "cube":
         return 64 if pipe == "V" else 16
     return 16 if pipe == "M" else 32
 

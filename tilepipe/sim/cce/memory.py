@@ -48,7 +48,7 @@ class Memory:
 
     def forget(self) -> None:
         """Before another core takes its place."""
-        for stamps in (*self.latest.values(), self.is_written):
+        for stamps in (*self.latest.values(), self.is_written) if self.latest else ():
             stamps[:] = 0
 
     def view(

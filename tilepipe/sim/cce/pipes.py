@@ -18,7 +18,7 @@ from tilepipe.sim.cce.reading import Statement
 
 PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX", "issue")
 """The last is no pipe. Its stamps are the waits that held up the scalar unit."""
-CORES = ("cube", "vector")
+CORES = ("cube", "vector", "second vector")
 
 _COUNTER_LIMIT = 15
 _TRACED = 5000
@@ -172,13 +172,19 @@ class Pipe:
             )
 
     def _set(self, name: FlagName, statement: Statement) -> None:
-        flag, history, clock = self.core.flags[name], self.core.history, self.published()
+        """A cube core signals both its vector cores."""
+        core, clock = self.core, self.published()
         if name.source in CORES:
-            if len(flag.signals) == _COUNTER_LIMIT:
-                raise RaceError(f"{name} overflows: it counts at most {_COUNTER_LIMIT} signals")
-        elif flag.signals or clock[flag.awaited[0]] < flag.awaited[1]:
-            history.early_sets += 1
-            if not history.tolerates_early_sets:
+            for partner in core.partners:
+                signals = partner.flags[FlagName(core.kind, partner.kind, name.id)].signals
+                if len(signals) == _COUNTER_LIMIT:
+                    raise RaceError(f"{name} overflows: it counts to {_COUNTER_LIMIT}")
+                signals.append((self.time, clock, statement))
+            return
+        flag = core.flags[name]
+        if flag.signals or clock[flag.awaited[0]] < flag.awaited[1]:
+            core.history.early_sets += 1
+            if not core.history.tolerates_early_sets:
                 earlier = f"at line {flag.signals[0][2].line}" if flag.signals else "earlier"
                 raise RaceError(
                     f"a double set: {name} was set {earlier}, and nothing makes this set follow "
@@ -187,32 +193,39 @@ class Pipe:
         flag.signals.append((self.time, clock, statement))
 
     def _wait(self, name: FlagName, statement: Statement) -> bool:
-        flag = self.core.flags[name]
-        if not flag.signals:
+        flags = [self.core.flags[each] for each in self.core.awaited(name)]
+        if not all(flag.signals for flag in flags):
             return False
-        time, clock, _ = flag.signals.popleft()
-        if time > self.time:
-            self._trace(time, name, statement, is_wait=True)
-        self.time, self.clock = max(self.time, time), list(map(max, self.clock, clock))
+        for flag in flags:
+            time, clock, _ = flag.signals.popleft()
+            if time > self.time:
+                self._trace(time, name, statement, is_wait=True)
+            self.time, self.clock = max(self.time, time), list(map(max, self.clock, clock))
         stamp = self.core.history.stamp(self, statement)
         if self.name == "S":
             issue = self.number + PIPES.index("issue")
-            self.clock[issue], flag.awaited = stamp, (issue, stamp)
+            self.clock[issue], flags[0].awaited = stamp, (issue, stamp)
         else:
-            self.last, flag.awaited = stamp, (self.number, stamp)
+            self.last, flags[0].awaited = stamp, (self.number, stamp)
         return True
 
 
 class Core:
-    def __init__(
-        self, kind: str, number: int, history: History, flags: dict[FlagName, Flag]
-    ) -> None:
-        """`flags` is shared with its partner, which has no pair of pipes in common with it."""
-        self.kind, self.number, self.history, self.flags = kind, number, history, flags
+    def __init__(self, kind: str, number: int, history: History) -> None:
+        self.kind, self.number, self.history = kind, number, history
+        self.partners: list[Core] = []
+        self.flags: dict[FlagName, Flag] = defaultdict(Flag)
+        """Its own, and those that its partners set for it."""
         self.pipes = {name: Pipe(name, self) for name in PIPES[:-1]}
         self.scalar = self.pipes["S"]
         self.is_backed_up = False
         self.trace: list[Event] = []
+
+    def awaited(self, name: FlagName) -> list[FlagName]:
+        """A cube core waits for both its vector cores."""
+        if name.source not in CORES or not self.partners:
+            return [name]
+        return [FlagName(partner.kind, self.kind, name.id) for partner in self.partners]
 
     def issue(self, name: str, instruction: Instruction, statement: Statement) -> None:
         pipe, scalar = self.pipes[name], self.scalar
@@ -244,12 +257,10 @@ class Core:
 
     def stuck(self) -> list[str]:
         return [
-            f"{pipe} waits at line {statement.line} for {instruction.flag}"
+            f"{pipe} waits at line {statement.line} for {name}"
             for pipe in self.pipes.values()
             for instruction, statement, _, _ in list(pipe.queue)[:1]
             if isinstance(instruction, Wait)
+            for name in self.awaited(instruction.flag)
+            if not self.flags[name].signals
         ]
-
-
-def new_flags() -> dict[FlagName, Flag]:
-    return defaultdict(Flag)

@@ -142,6 +142,8 @@ class Program:
             return compute
         if name in ("get_block_idx", "get_block_num"):
             return _defining(op, lambda t: t.core.number if name == "get_block_idx" else t.cores)
+        if name == "get_sub_block_idx":
+            return _defining(op, lambda thread: int(thread.core.kind == CORES[2]))
         if name == "pointer_cast":
             return _defining(op, _pointer(op))
         if name in ("memref.load", "memref.store"):
@@ -167,7 +169,7 @@ class Program:
                 raise op.error(f"a {self.kind} core has no flag from {pipes[0]} to {pipes[1]}")
             return pipes[name == "wait_flag"], _flag(op, pipes, _IDS)
         if name in ("sync_block_set", "sync_block_wait"):
-            cores = sorted(CORES, key=lambda core: (core == self.kind) != name.endswith("set"))
+            cores = sorted(CORES[:2], key=lambda core: (core == self.kind) != name.endswith("set"))
             return pipes[0] if name.endswith("set") else "S", _flag(op, cores, _CROSS_IDS)
         if (instruction := vector.instruction(op, name)) is None:
             raise op.error("the simulator has no such op")
