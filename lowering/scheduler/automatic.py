@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from xdsl.dialects.builtin import StringAttr
+from xdsl.ir import Operation
+
+from tilepipe.dialects import pipe
 from tilepipe.lowering.analysis.schedule import Schedule
 from tilepipe.lowering.analysis.spans import trip_count
 from tilepipe.lowering.analysis.timing import Machine, Timing
@@ -13,6 +17,13 @@ from tilepipe.lowering.scheduler.search import cost_of, search
 MAX_GROUPS = 16
 """Beyond these, a loop gets its best depth and no search."""
 MAX_COMPONENTS = 400
+_HEADLINE = "scheduled automatically"
+
+
+def is_automatic(loop: Operation) -> bool:
+    """Whether the model chose this loop's schedule, which a back end should then leave alone."""
+    note = loop.attributes.get(pipe.NOTE)
+    return isinstance(note, StringAttr) and _HEADLINE in note.data
 
 
 def schedule_automatically(
@@ -38,7 +49,7 @@ def schedule_automatically(
     timing = Timing(model, best)
     among = "as the best in the model" if is_optimal else "as the best of those tried"
     note = (
-        f"scheduled automatically, {among}: modelled interval {timing.interval:,.0f} ns, lower "
+        f"{_HEADLINE}, {among}: modelled interval {timing.interval:,.0f} ns, lower "
         f"bound {timing.lower_bound:,.0f} ns, bound by {timing.bottleneck}"
     )
     held = by_depth[-1][1]

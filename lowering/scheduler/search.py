@@ -24,7 +24,7 @@ BUDGET = 20_000
 """How many components a search may weigh, over all the schedules that it tries. It is a count and
 no time, so that every machine finds the same schedule."""
 SMALL = 5
-"""With no more components than these, a search is short enough to run to its end."""
+"""Loops of up to so many components get five times the budget, which nearly always suffices."""
 
 
 class Cost(NamedTuple):
@@ -62,7 +62,7 @@ def cost_of(model: LoopModel, schedule: Schedule, consumers_first: bool) -> Cost
 
 @lru_cache(maxsize=256)
 def search(model: LoopModel, max_depth: int, consumers_first: bool, budget: int = BUDGET) -> Found:
-    limit = math.inf if len(model.components) <= SMALL else budget
+    limit = budget * (5 if len(model.components) <= SMALL else 1)
     state = _Search(model, consumers_first, max_depth, limit)
     state.run()
     if (best := state.best) is None:
@@ -77,7 +77,7 @@ class _Search:
     model: LoopModel
     consumers_first: bool
     max_depth: int = 1
-    budget: float = 0
+    budget: int = 0
     best: _Node | None = None
 
     def run(self) -> None:

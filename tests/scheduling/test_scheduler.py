@@ -17,6 +17,7 @@ from tilepipe.dialects.queries import ops_of
 from tilepipe.lowering.memory_plan import build_to_fit
 from tilepipe.lowering.rewriting import apply_pattern
 from tilepipe.lowering.scheduler import AUTOMATIC, ScheduleLoop
+from tilepipe.lowering.scheduler.automatic import is_automatic
 from tilepipe.lowering.scheduler.search import cost_of, search
 
 ASCEND = "huawei/ascend-910b"
@@ -139,7 +140,7 @@ def loop_with(target=OLD_TARGET, numbers="", attribute="pipe.pipeline"):
 
 
 @pytest.mark.parametrize(
-    ("given", "stages", "is_automatic"),
+    ("given", "stages", "is_searched"),
     [
         ({"target": ""}, [0, 2], False),
         ({"attribute": "num_stages = 4"}, [0, 3], False),
@@ -148,11 +149,11 @@ def loop_with(target=OLD_TARGET, numbers="", attribute="pipe.pipeline"):
         ({"numbers": '"fetch"'}, [0, 1], True),
     ],
 )
-def test_only_a_loop_with_a_target_and_no_numbers_is_searched(given, stages, is_automatic):
+def test_only_a_loop_with_a_target_and_no_numbers_is_searched(given, stages, is_searched):
     apply_pattern(ScheduleLoop(), module := loop_with(**given))
     blocks = list(ops_of(module, pipe.BlockOp))
     assert [block.number("stage") for block in blocks] == stages
-    assert (pipe.NOTE in blocks[0].parent_op().attributes) == is_automatic
+    assert is_automatic(blocks[0].parent_op()) == is_searched
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,8 @@ class Costs:
             if isinstance(op, tile.ProductOp):  # One engine adds to a sum in order.
                 engine = self.machine.engines["product"]
                 inputs[2] = frozenset(i for i in inputs[2] if works[i].engine != engine)
+            if self.machine.handover_rate and only_updates_a_sum(op):
+                inputs = []  # The back end leaves it until the sum is next needed.
             after = frozenset[int]().union(*inputs)
             for work in self._work_of(op, only_loads):
                 if repeats != 1:
@@ -139,7 +141,7 @@ class Costs:
     def _work_of(self, op: Operation, only_loads: bool) -> Iterator[Work]:
         machine, found = self.machine, touches_of(op)
         if isinstance(op, tile.ProductOp):
-            yield self._product(op)
+            yield from self._between_cores(op) if machine.handover_rate else [self._product(op)]
         elif is_load(op):
             yield self._transfer(op, "load", self._wait_for_load(op, only_loads))
         elif any(touch.writes and is_array(touch.buffer) for touch in found):
@@ -165,6 +167,18 @@ class Costs:
             return Work(machine.engines["vector"], time)
         wait = Wait.IN_STEP if self.is_async_product(op) else Wait.AT_ONCE
         return Work(machine.engines["product"], time, machine.product_latency, wait)
+
+    def _between_cores(self, op: tile.ProductOp) -> Iterator[Work]:
+        """A computed factor has to reach the product's core, and a sum that the loop reads has
+        to come back. It is added there to what was computed there."""
+        machine, total, work = self.machine, op.operands[2], self._product(op)
+        moved = sum(size_of(factor) for factor in (op.lhs, op.rhs) if _is_computed(factor))
+        users = (use.operation for value in op.results for use, _ in final_uses(value))
+        if _is_computed(total) or not all(isinstance(x, scf.YieldOp | tile.DotOp) for x in users):
+            moved += size_of(total)
+        if _is_computed(total):
+            yield Work(machine.engines["vector"], elements(total) / machine.vector_rate)
+        yield work._replace(latency=work.latency + moved / machine.handover_rate)
 
     def is_async_product(self, op: tile.ProductOp) -> bool:
         if op.unit is not None:
@@ -224,6 +238,21 @@ def append_work(works: list[Work], work: Work) -> int:
             return len(works) - 1
     works.append(work)
     return len(works) - 1
+
+
+def _is_computed(value: SSAValue) -> bool:
+    op = origin(value).owner
+    return (
+        isinstance(op, Operation)
+        and op.name.startswith(("arith.", "math.", "tile.cast"))
+        and (not is_loose(op))
+    )
+
+
+def only_updates_a_sum(op: Operation) -> bool:
+    return op.name == "arith.addf" and all(
+        isinstance(use.operation, scf.YieldOp) for use, _ in final_uses(op.results[0])
+    )
 
 
 def _suits_copy_engines(op: Operation) -> bool:

@@ -37,6 +37,8 @@ class Machine:
     """The barriers and the branch of one step."""
     packing_rate: float = 0
     """Bytes a nanosecond, where the core itself has to move each factor."""
+    handover_rate: float = 0
+    """Bytes a nanosecond, where products run on a core of their own and tiles go between."""
     max_depth: int = 6
     threads: int = 0
     """That a core can hold, if it runs several blocks at once."""
@@ -124,6 +126,7 @@ _ASCEND = Machine(
     slow_cost=1,
     scan_cost=20,  # A copy and an add for each doubling of the distance.
     vector_startup=13,
+    handover_rate=45,  # Out to memory, and back in.
     max_depth=5,  # Two pipes have flags for no more.
     is_queued=True,
 )

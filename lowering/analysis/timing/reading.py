@@ -23,6 +23,7 @@ from tilepipe.lowering.analysis.timing.costs import (
     is_load,
     is_staged,
     leaves,
+    only_updates_a_sum,
     origin,
     size_of,
 )
@@ -74,7 +75,7 @@ def read_model(
         blocks = max(machine.threads // threads, 1)
     return LoopModel(
         tuple(components),
-        _past_idle(components, [reader.dependence(edge) for edge in edges]),
+        _past_idle(components, list(reader.dependences(edges))),
         tuple(buffers.values()),
         tuple(capacities.items()),
         tuple(pools.items()),
@@ -130,7 +131,26 @@ class _Reader:
             and origin(self._body.yielded[self._body.carried.index(total)]) is op.results[0]
         )
 
-    def dependence(self, edge: Edge) -> Dependence:
+    def dependences(self, edges: Sequence[Edge]) -> Iterator[Dependence]:
+        for edge in edges:
+            if not self._is_deferred(edge):
+                yield self._dependence(edge)
+                continue
+            yield Dependence(edge.source, edge.target, in_order=True)
+            for later in edges:
+                if later.source == edge.target != later.target:
+                    yield Dependence(edge.source, later.target, later.distance)
+
+    def _is_deferred(self, edge: Edge) -> bool:
+        """A product from another core is added to its sum only when the sum is next needed."""
+        if not self._machine.handover_rate or edge.accesses or edge.distance or not edge.subject:
+            return False
+        assert isinstance(edge.subject, SSAValue)
+        ops = self._body.blocks[edge.target].contents
+        is_product = isinstance(origin(edge.subject).owner, tile.DotOp)
+        return is_product and len(ops) == 1 and only_updates_a_sum(ops[0])
+
+    def _dependence(self, edge: Edge) -> Dependence:
         if edge.accesses is not None:
             in_order = all(access.in_order for access in edge.accesses)
         else:
@@ -167,6 +187,8 @@ class _Reader:
                     yield value, plain._replace(only_if_early=False)
                 elif isinstance(op, tile.LoadOp) and can_be_staged(op):
                     yield value, plain._replace(scope=self._staging)
+                elif self._changes_core(op, readers):
+                    yield value, plain._replace(scope=self._target.array_scope, only_if_early=False)
                 elif readers:
                     count = elements(value)
                     if not tile.is_tile(value) and self._machine.is_gpu:
@@ -176,6 +198,12 @@ class _Reader:
                         waits = {work.wait for reader in readers for work in self._works[reader]}
                         plain = plain._replace(feeds_product=Wait.IN_STEP in waits)
                     yield value, plain._replace(move_time=count / self._machine.vector_rate)
+
+    def _changes_core(self, op: Operation, readers: Sequence[int]) -> bool:
+        """A product's result that goes to the vector core passes through a ring in memory."""
+        engines = {work.engine for reader in readers for work in self._works[reader]}
+        is_read = self._machine.engines["vector"] in engines
+        return self._machine.handover_rate > 0 and isinstance(op, tile.ProductOp) and is_read
 
     def _scope_of(self, load: tile.LoadOp) -> str:
         return (load.device and load.device.scope_name) or self._staging
