@@ -291,3 +291,12 @@ def epilogue_that_fits_only_in_strips(a, b, c):
         x = tp.load(a, (0, 0), (128, 128)) @ tp.load(b, (0, 0), (128, 126))
         x = x / x.max(axis=1, keepdims=True)
         tp.store(c, (0, 0), 0.5 * x * (1 + tp.tanh(0.797 * (x + 0.044715 * x * x * x))))
+
+
+@case(normal(48, 16), normal(16, 64), zeros(48, 64))
+def hand_offs_under_a_branch_on_a_tile(a, b, c):
+    for i in tp.grid(3):
+        x = tp.load(a, (i * 16, 0), (16, 16))
+        if x.sum() > 0:
+            for k in tp.pipeline(0, b.shape[1], 16, depth=2):
+                tp.store(c, (i * 16, k), tp.abs(x @ tp.load(b, (0, k), (16, 16))))

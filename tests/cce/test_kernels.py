@@ -207,8 +207,10 @@ def test_what_the_chip_cannot_do_is_refused():
 
 def test_the_second_vector_core_only_keeps_step():
     k, arrays = compiled("linear"), CASES["linear"].arguments(1)
-    with pytest.raises(tp.RaceError, match="a race.* second vector core"):
+    with pytest.raises(tp.RaceError, match="second vector core 0, a race"):
         k.simulate(*arrays, source=k.source.replace("cmpi eq, %sub", "cmpi sge, %sub"))
+    assert "needs_one_vector_core" not in compiled("branch_on_a_tile").source
+    assert "needs_one_vector_core" in compiled("hand_offs_under_a_branch_on_a_tile").source
 
 
 def test_flash_attention_gains_from_its_depth():
