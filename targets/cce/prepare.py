@@ -24,6 +24,7 @@ from tilepipe.lowering.pipeliner import outline_loops
 from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
 from tilepipe.lowering.scheduler import ScheduleLoop
+from tilepipe.lowering.scheduler.automatic import is_automatic
 from tilepipe.targets.cce.handoffs import stagger
 from tilepipe.targets.cce.narrowing import SkipCasts
 from tilepipe.targets.cce.sums import keep_sums_in_cube, start_sums_from_zero
@@ -49,7 +50,8 @@ def prepare(module: ModuleOp, default_depth: int) -> None:
     given = {block for block in ops_of(module, pipe.BlockOp) if block.stage is not None}
     apply_pattern(ScheduleLoop(default_depth), module)
     for loop in pipelined_loops(module):
-        stagger(loop, given)
+        if not is_automatic(loop):  # That schedule allows for the hand-offs already.
+            stagger(loop, given)
         LoopPlan.of(loop)  # An illegal schedule is refused here, in the kernel's own terms.
     for pattern in (
         expansions.ExpandTanh(),
