@@ -201,3 +201,15 @@ def test_larger_tiles_are_advised_only_within_the_examples():
 def test_a_short_loop_is_not_told_to_go_deeper():
     long, short = (total.compile(*ROWS, target="llvm", trips=n).explain() for n in (1000, 1))
     assert "help: reschedule(depth=" in long and "help: none" in short
+
+
+def test_a_load_that_was_moved_by_name_keeps_its_row():
+    k = compile_matmul(ASCEND)
+    table = tp.compare(k, k.reschedule(y=1)).partition("\n\n")[0]
+    assert re.search(r"^  y +stage 0, order \d +stage 1, order \d$", table, re.MULTILINE), table
+    assert "load b" not in table
+
+
+def test_a_slice_of_the_source_is_highlighted():
+    source = compile_matmul(ASCEND).source
+    assert source[10:900] == str(source)[10:900] and "<span" in source[10:900]._repr_html_()

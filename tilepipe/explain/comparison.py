@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from tilepipe.compiled import CompiledKernel
-from tilepipe.errors import Error
+from tilepipe.dialects.locations import place_of
+from tilepipe.errors import Error, Place
 from tilepipe.explain import svg
 from tilepipe.explain.kernel import memories_of, panel_of
 from tilepipe.explain.loops import Loop
@@ -34,7 +35,8 @@ def compare(*kernels: CompiledKernel, **named: CompiledKernel) -> Report:
         if not isinstance(kernel, CompiledKernel):
             raise Error(f"tp.compare takes what kernel.compile(...) gives, not {kernel!r}")
     loops = [loops_of(k._request, tuple(k._variant.facts))[1][:_MAX_LOOPS] for _, k in columns]
-    figures = [dict(_figures(kernel, own)) for (_, kernel), own in zip(columns, loops)]
+    labels = _labels([loop for own in loops for loop in own])
+    figures = [dict(_figures(kernel, own, labels)) for (_, kernel), own in zip(columns, loops)]
     heads = sorted(dict.fromkeys(key for own in figures for key in own), key=lambda key: key[0])
     rows = [["", *(name for name, _ in columns)]]
     rows += [[head[1], *(own.get(head, "") for own in figures)] for head in heads]
@@ -50,17 +52,35 @@ def compare(*kernels: CompiledKernel, **named: CompiledKernel) -> Report:
     return Report.of(Comparison(rows, groups))
 
 
+def _labels(loops: Sequence[Loop]) -> dict[Place, str]:
+    """`reschedule` names a load that it moves. It must share a row with its unnamed self."""
+    return {
+        place: block.label.data
+        for loop in loops
+        for block in loop.body.blocks
+        if block.label is not None and (place := place_of(block))
+    }
+
+
+def _row_names(loop: Loop, labels: Mapping[Place, str]) -> list[str]:
+    return [
+        labels.get(place, name) if block.label is None and (place := place_of(block)) else name
+        for block, name in zip(loop.body.blocks, loop.names)
+    ]
+
+
 def _figures(
-    kernel: CompiledKernel, loops: Sequence[Loop]
+    kernel: CompiledKernel, loops: Sequence[Loop], labels: Mapping[Place, str]
 ) -> Iterator[tuple[tuple[int, str], str]]:
     """Each row's key is its group and its heading."""
     yield (0, "kernel"), kernel._program.entry
     yield (0, "target"), f"{architecture(kernel.target)}, {kernel.backend}"
     for number, loop in enumerate(loops, 1):
         timing, prefix = loop.timing, f"loop {number}: " * (len(loops) > 1)
-        steps = zip(loop.names[:_MAX_STEPS], timing.schedule.stages, timing.schedule.orders)
+        names = _row_names(loop, labels)
+        steps = zip(names[:_MAX_STEPS], timing.schedule.stages, timing.schedule.orders)
         for index, (name, stage, order) in enumerate(steps):
-            repeats = loop.names[:index].count(name)
+            repeats = names[:index].count(name)
             head = f"{prefix}{name}" + f" ({repeats + 1})" * bool(repeats)
             yield (2 * number, head), f"stage {stage}, order {order}"
         yield (2 * number + 1, f"{prefix}modelled interval"), f"{timing.interval:,.0f} ns"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import keyword
 import re
-from typing import Self
+from typing import Any, Self, SupportsIndex
 
 from tilepipe.explain.markup import escape, fragment, preformatted
 
@@ -73,7 +73,7 @@ def listing(code: object, language: str) -> str:
 
 
 class Code(str):
-    """Text that a notebook highlights."""
+    """Text that a notebook highlights. So is a slice of it."""
 
     language: str
 
@@ -81,6 +81,13 @@ class Code(str):
         code = super().__new__(cls, text)
         code.language = language
         return code
+
+    def __getitem__(self, key: SupportsIndex | slice) -> str:
+        part = super().__getitem__(key)
+        return Code(part, self.language) if isinstance(key, slice) else part
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(str(self))
 
     def _repr_html_(self) -> str:
         return listing(self, self.language)
