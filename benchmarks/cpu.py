@@ -47,6 +47,10 @@ def race(contestants, options):
     return best
 
 
+def in_ms(seconds):
+    return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:.0f}"
+
+
 def row(name, peer, kernel, arguments, options, **constants):
     """The last argument is the output. Gives milliseconds, and the ratio of speeds."""
     depths = [partial(kernel, *arguments, **constants, depth=depth) for depth in (3, 1)]
@@ -55,16 +59,16 @@ def row(name, peer, kernel, arguments, options, **constants):
         contestant()
         np.testing.assert_allclose(arguments[-1], np.asarray(peer()), rtol=1e-3, atol=2e-3)
     theirs, *ours = race([peer, *depths], options)
-    shown = (f"{seconds * 1e3:.3g} ({theirs / seconds:.2f}x)" for seconds in ours)
+    shown = (f"{in_ms(seconds)} ({theirs / seconds:.2f}x)" for seconds in ours)
     return [" ".join([name, *(f"{k}={v}" for k, v in constants.items() if k != "activation")]),
-            f"{theirs * 1e3:.3g}", *shown]  # fmt: skip
+            in_ms(theirs), *shown]  # fmt: skip
 
 
 def products(options):
-    for n, tiles in ((512, {}), (1024, {}), (2048, {}), (4096, {}), (4096, {"bm": 256, "bn": 256})):
+    for n in (512, 1024, 1500, 2048, 4096):
         a, b = normal(2, n, n)
         peer = partial(np.matmul, a, b, out=np.empty_like(a))
-        yield row(f"matmul {n}, OpenBLAS", peer, matmul, [a, b, np.empty_like(a)], options, **tiles)
+        yield row(f"matmul {n}, OpenBLAS", peer, matmul, [a, b, np.empty_like(a)], options)
 
 
 def fused(options):

@@ -166,7 +166,9 @@ def test_the_schedule_is_carried_out(matmul):
     arrays = matrices(8, 8, 8, np.float32)
     plain = kernels.matmul.compile(*arrays, target=HOST, depth=1, strict=True, **TILES)
     assert "llvm.prefetch" in matmul.source and "llvm.prefetch" not in plain.source
-    assert matmul.explain().count("async") == 2 and "ring x: 3 x 16x16" in matmul.explain()
+    assert matmul.explain(brief=True).count("async") == 2 and "ring x: 3 x 16x16" in matmul.explain(
+        brief=True
+    )
     assert str(matmul.ir).count("memref.alloc") == 3  # Two rings, and a sum updated in place.
 
 
@@ -193,7 +195,7 @@ def test_another_cpu_is_compiled_for_but_not_launched_on():
 )
 def test_an_mcpu_is_rounded_down_to_a_level(options, expected):
     compiled = count.compile(np.zeros(20, np.int32), 1, target=OTHERS["sse2"] | options)
-    assert expected in compiled.explain().splitlines()[0]
+    assert expected in compiled.explain(brief=True).splitlines()[0]
 
 
 @pytest.mark.parametrize("options", [{"mcpu": "pentium9"}, {"mtriple": "z80-none", "mcpu": "z"}])
