@@ -99,12 +99,15 @@ def _cell(result):
 
 def _counts(kernel):
     loop = sass.main_loop(kernel.binary, f"{sass.PRODUCTS}|{sass.LOADS}")
-    return (
-        f" {sass.registers(kernel.binary)} registers, {loop.count('LDGSTS|UTMALDG')} async and "
-        f"{loop.synchronous_loads} plain loads, {loop.spills} spills, "
-        f"{loop.count('WARPGROUP.DEPBAR')} waits for {loop.count('HGMMA')} wgmmas, "
-        f"{loop.overlap:.0%} of EX2 beside one |"
-    )
+    counts = [
+        f"{sass.registers(kernel.binary)} registers",
+        f"{loop.count('LDGSTS|UTMALDG')} async and {loop.synchronous_loads} plain loads",
+        f"{loop.spills} spills",
+    ]
+    if wgmmas := loop.count("HGMMA"):
+        counts.append(f"{wgmmas} wgmmas, {loop.count('WARPGROUP.DEPBAR')} waited for")
+        counts += [f"{loop.overlap:.0%} of EX2 beside one"] * bool(loop.count("MUFU.EX2"))
+    return f" {', '.join(counts)} |"
 
 
 def main():

@@ -59,9 +59,9 @@ def groups_of(model: LoopModel, vector_engine: str) -> Groups:
     # A broadcast is free, and its result is large, so it stays with its users.
     for index in reversed(indices):
         if not model.components[index].works and isinstance(keys[index], tuple):
-            following = {keys[target] for target in targets[index]}
-            if index not in views and len(following) == 1 and anchors.isdisjoint(targets[index]):
-                keys[index] = following.pop()
+            homes = {keys[target] for target in targets[index]}
+            if index not in views and len(homes) == 1 and anchors.isdisjoint(targets[index]):
+                keys[index] = homes.pop()
 
     # What needs nothing of this iteration, such as a mask, joins the arithmetic that uses it.
     for key in dict.fromkeys(keys.values()):

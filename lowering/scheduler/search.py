@@ -32,8 +32,8 @@ class Cost(NamedTuple):
 
     interval: float
     depth: int
-    memory: int
     registers: int
+    memory: int
     disorder: int
     """The pairs of components that are not in the back end's usual order."""
 
@@ -142,8 +142,8 @@ class _Search:
         registers = storage.usage.get(REGISTERS, 0)
         return (
             max(stages.values()) - min(stages.values()) + 1,
-            sum(storage.usage.values()) - registers,
             registers,
+            sum(storage.usage.values()) - registers,
             sum(a > b for a, b in combinations(usual, 2)),
         )
 

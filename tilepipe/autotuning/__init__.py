@@ -105,7 +105,7 @@ def autotune(
             + table_of(trials[:_TRIALS_LISTED])
             + f"\n  and {more} more" * (more > 0)
         )
-    best = family.compile(trials[0].config)
+    best = family.compile(dict(trials[0].config))
     return Tuning(best, trials, method, f"{kernel.__name__} for {architecture(family.target)}")
 
 

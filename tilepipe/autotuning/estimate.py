@@ -16,7 +16,7 @@ from tilepipe.dialects import tile
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.lowering.analysis.timing import Machine, Timing
 from tilepipe.lowering.analysis.timing.costs import UNKNOWN_TRIPS, Costs
-from tilepipe.sim.ir.interpreter import ScalarMachine
+from tilepipe.sim.ir.scalars import ScalarMachine
 
 _BLOCKS_SAMPLED = 16
 _TRIPS_SAMPLED = 256

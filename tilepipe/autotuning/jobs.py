@@ -6,6 +6,7 @@ A job holds IR text and plain data, so the kernel's own function never has to be
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ class Example(NamedTuple):
     @staticmethod
     def of(array: Array, *, is_needed: bool) -> Example:
         axis, is_table = facts_of(array).unit_axis, array.dtype in ("int32", "bool")
-        is_needed |= is_table and np.prod(array.shape) <= _LARGEST_TABLE
+        is_needed |= is_table and math.prod(array.shape) <= _LARGEST_TABLE
         is_readable = array.device not in ("cuda", "rocm")
         moved = np.moveaxis(array.as_numpy(), axis, -1) if is_needed and is_readable else None
         return Example(array.shape, array.dtype, axis, None if moved is None else moved.tobytes())

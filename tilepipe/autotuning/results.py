@@ -78,6 +78,9 @@ class Plot(str):
 
     __slots__ = ()
 
+    def __repr__(self) -> str:
+        return f"<an SVG plot of {len(self):,} characters>"
+
     def _repr_svg_(self) -> str:
         return str(self)
 
@@ -103,6 +106,9 @@ class Tuning:
 
     def __repr__(self) -> str:
         return f"{self._heading}\n{table_of(self.trials)}"
+
+    def _repr_svg_(self) -> str:
+        return str(self.plot())
 
     def _repr_html_(self) -> str:
         table = markup.table(("Configuration", "Time", "Why"), rows_of(self.trials))

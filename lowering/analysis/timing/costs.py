@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import FixedBitwidthType, IntegerAttr, MemRefType, Te
 from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.builder import constant_of
 from tilepipe.dialects.queries import ancestors, yielded_for
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.effects import touches_of
@@ -205,7 +206,7 @@ class Costs:
             size = 0
         else:
             size = min((size_of(t.buffer) for t in touches_of(op) if t.buffer), default=0)
-        rate = machine.bandwidth
+        rate = machine.bandwidth * (machine.store_speedup if kind == "store" else 1)
         if kind == "load" and isinstance(op, tile.WindowOp) and _is_shared_by_blocks(op):
             rate *= machine.cache_speedup
         return Work(machine.engines[kind], max(size, _SECTOR) / rate, machine.memory_latency, wait)
@@ -273,4 +274,5 @@ def _is_shared_by_blocks(op: tile.WindowOp) -> bool:
             seen.add(value)
             if isinstance(source := value.owner, Operation):
                 pending += [yielded_for(value)] if source.regions else source.operands
-    return grid is not None and not seen.issuperset(grid.body.block.args)
+    axes = () if grid is None else zip(grid.body.block.args, grid.extents)
+    return any(index not in seen and constant_of(extent) != 1 for index, extent in axes)

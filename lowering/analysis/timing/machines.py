@@ -31,6 +31,7 @@ class Machine:
     slow_cost: float
     """How many adds an exponential or a division costs."""
     scan_cost: float = 4
+    store_speedup: float = 1
     reduce_latency: float = 0
     vector_startup: float = 0
     step_overhead: float = 0
@@ -125,6 +126,7 @@ _ASCEND = Machine(
     vector_rate=59,
     slow_cost=1,
     scan_cost=20,  # A copy and an add for each doubling of the distance.
+    store_speedup=1.85,
     vector_startup=13,
     handover_rate=45,  # Out to memory, and back in.
     max_depth=5,  # Two pipes have flags for no more.
