@@ -2,6 +2,7 @@
 
 import base64
 import html
+import itertools
 import pickle
 import re
 from itertools import pairwise
@@ -213,3 +214,23 @@ def test_a_load_that_was_moved_by_name_keeps_its_row():
 def test_a_slice_of_the_source_is_highlighted():
     source = compile_matmul(ASCEND).source
     assert source[10:900] == str(source)[10:900] and "<span" in source[10:900]._repr_html_()
+
+
+@tp.kernel
+def doubled(a, c):
+    for i in tp.pipeline(16):
+        with tp.step("fetch", stage=0):
+            row = tp.load(a, (i, 0), (1, 16))
+        with tp.step("compute", stage=1):
+            tp.store(c, (i, 0), row * 2)
+
+
+@pytest.mark.parametrize("depth", [2, 12])
+def test_a_slot_holds_one_thing_at_a_time_and_no_labels_collide(depth):
+    a, c = np.zeros((2, 16, 16), np.float32)
+    report = doubled.reschedule(depth=depth).compile(a, c, target=A100).explain()
+    thin = [lane for lane in lanes(report) if "slot" in lane.name or lane.name in ("in flight", "")]
+    assert len(thin) > 4
+    for lane in thin:
+        bars = sorted((bar.start, bar.end) for bar in lane.bars if bar.labels)
+        assert all(x[1] <= y[0] + 1e-6 for x, y in itertools.pairwise(bars)), lane.name

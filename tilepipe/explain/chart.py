@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from tilepipe.explain import svg
@@ -13,7 +13,7 @@ from tilepipe.explain.svg import ALARM, FAINT, INK, MARGIN, ON_COLOUR, PANEL, PA
 
 _LEFT, _RIGHT = 132, WIDTH - MARGIN - 62
 _COLUMNS = 72
-_MAX_ROWS = 6
+_MAX_ROWS = 8
 
 
 class Kind(Enum):
@@ -56,13 +56,15 @@ class Chart:
 
 
 def stacked(name: str, bars: Iterable[Bar]) -> list[Lane]:
-    """Thin lanes, as many as keep the bars apart."""
+    """Thin lanes, as many as keep the bars apart. One that must overlap another has no label."""
     rows: list[list[Bar]] = []
     for bar in sorted(bars, key=lambda bar: bar.start):
         row = next((row for row in rows if row[-1].end <= bar.start), None)
         if row is None and len(rows) < _MAX_ROWS:
             rows.append(row := [])
-        (min(rows, key=lambda row: row[-1].end) if row is None else row).append(bar)
+        elif row is None:
+            row, bar = min(rows, key=lambda row: row[-1].end), replace(bar, labels=())
+        row.append(bar)
     return [Lane(name * (not number), row, is_thin=True) for number, row in enumerate(rows)]
 
 
@@ -124,11 +126,12 @@ def _draw_bar(canvas: Canvas, bar: Bar, x: float, width: float, height: float) -
             ink = PAPER
         case Kind.WAIT:
             canvas.box(x, y + height / 2 - 6, width, 12, bar.tip, fill=FAINT, fill_opacity=0.3)
-    size, lines = 11 if height > 14 else 10, bar.labels[:1]
+    is_tall = height > 14 and bar.kind is not Kind.WAIT
+    size, lines = 11 if is_tall else 10, bar.labels[:1]
     if lines and svg.text_width(lines[0], size) > width + 2:
         lines = [text for text in bar.labels if svg.text_width(text, size) <= width + 2][:1]
         name = bar.labels[0].removesuffix(f" {bar.labels[-1]}")
-        if height > 14 and lines == [bar.labels[-1]] and width >= 12:
+        if is_tall and lines == [bar.labels[-1]] and width >= 12:
             size, lines = 10, [_abridged(name, width), *lines]
     for number, line in enumerate(lines):
         middle = y + height / 2 + 11 * (number - (len(lines) - 1) / 2)

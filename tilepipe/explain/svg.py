@@ -36,7 +36,8 @@ def colour(number: int) -> str:
 
 def text_width(text: str, size: float = 12) -> float:
     wide = sum(unicodedata.east_asian_width(letter) in "WF" for letter in text)
-    return (len(text) + wide) * size * _LETTER_WIDTH
+    broad = sum(map(text.count, "mwMW")) / 2
+    return (len(text) + wide + broad) * size * _LETTER_WIDTH
 
 
 def shortened(text: str, room: float, size: float = 12) -> str:

@@ -63,7 +63,7 @@ def chart_of(loop: Loop, trips: int, *, with_rings: bool = True) -> Chart:
     lanes.append(Lane("stalls", list(_stalls(loop, timeline, movers)), is_thin=True))
     # Triton's pipeliner makes rings of its own choosing.
     if with_rings and HANDED_OVER not in loop.op.attributes:
-        lanes += _ring_lanes(loop, timeline, trips)
+        lanes += _ring_lanes(loop, timeline, trips, movers)
     phases = _phases(timeline, loop.depth - 1, trips)
     return Chart(lanes, timeline.end, "ns, modelled", phases, _LEGEND)
 
@@ -136,7 +136,9 @@ def _rings(loop: Loop) -> Iterator[tuple[str, int, Sequence[int], Sequence[int]]
         yield name, slots, buffer.writers, buffer.readers
 
 
-def _ring_lanes(loop: Loop, timeline: Timeline, trips: int) -> Iterator[Lane]:
+def _ring_lanes(
+    loop: Loop, timeline: Timeline, trips: int, movers: Collection[str]
+) -> Iterator[Lane]:
     for name, slots, writers, readers in list(_rings(loop))[:_MAX_RINGS]:
         bars = defaultdict[int, list[Bar]](list)
         for number in range(trips):
@@ -146,10 +148,12 @@ def _ring_lanes(loop: Loop, timeline: Timeline, trips: int) -> Iterator[Lane]:
             if not (fills and reads):
                 continue
             full, used = max(span.ready for span in fills), min(span.start for span in reads)
+            # A store that is still in flight has already left its slot.
+            free = max(span.end if span.engine in movers else span.ready for span in reads)
             for kind, state, start, end in (
                 (Kind.FLIGHT, "fill", min(span.issued for span in fills), full),
                 (Kind.HELD, "full", full, used),
-                (Kind.WORK, "read", used, max(span.ready for span in reads)),
+                (Kind.WORK, "read", used, free),
             ):
                 tip = f"{name} of iteration {number}: {state}, {start:,.0f} to {end:,.0f} ns"
                 bars[number % slots] += [
