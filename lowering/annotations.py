@@ -16,7 +16,7 @@ from tilepipe.lowering.rewriting import is_pipelined
 def numbers_of(op: Operation, name: str) -> list[int]:
     """Empty if the list is missing or malformed, which `pipe-outline` reports."""
     attribute = op.attributes.get(name)
-    return [] if attribute is None else tvm._integers(attribute) or []
+    return [] if attribute is None else tvm.integers_in(attribute) or []
 
 
 def set_numbers(op: Operation, name: str, numbers: Iterable[int]) -> None:

@@ -50,7 +50,7 @@ def read_annotations(loop: scf.ForOp, components: Sequence[Operation], inner: in
     arrays: dict[str, Sequence[int]] = {}
     for name, attribute in loop.attributes.items():
         if name in NAMES:
-            if (values := _integers(attribute)) is None:
+            if (values := integers_in(attribute)) is None:
                 raise fault(f"{name} must be an array of integers, such as array<i64: 0, 1>")
             arrays[name] = values
         elif name.startswith("software_pipeline_"):
@@ -89,7 +89,7 @@ def read_annotations(loop: scf.ForOp, components: Sequence[Operation], inner: in
     return Annotations(stages, orders)
 
 
-def _integers(attribute: Attribute) -> list[int] | None:
+def integers_in(attribute: Attribute) -> list[int] | None:
     values: list[object]
     if isinstance(attribute, DenseArrayBase | DenseIntOrFPElementsAttr):
         values = list(attribute.get_values())
@@ -116,7 +116,7 @@ def read_depth(loop: scf.ForOp) -> int | None:
 def take_async_stages(loop: scf.ForOp) -> set[int]:
     """Remove the loop's list of asynchronous stages, and return it."""
     attribute = loop.attributes.pop(ASYNC_STAGES, None)
-    return set() if attribute is None else set(_integers(attribute) or ())
+    return set() if attribute is None else set(integers_in(attribute) or ())
 
 
 def refuse_misplaced(root: Operation) -> None:

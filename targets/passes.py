@@ -23,7 +23,7 @@ from tilepipe.targets.attributes import completed, expand_tags
 
 
 @dataclass(frozen=True)
-class _TargetPass(ModulePass):
+class TargetPass(ModulePass):
     target: str = ""
     """A tag, a kind or a chip's file. It takes the place of the functions' own targets."""
 
@@ -47,7 +47,7 @@ class _TargetPass(ModulePass):
 
 
 @dataclass(frozen=True)
-class PlaceMemoryPass(_TargetPass):
+class PlaceMemoryPass(TargetPass):
     """Give every buffer a scope, stage loaded tiles, and add the copies that the target needs."""
 
     name = "place-memory"
@@ -61,7 +61,7 @@ class PlaceMemoryPass(_TargetPass):
 
 
 @dataclass(frozen=True)
-class PlanMemoryPass(_TargetPass):
+class PlanMemoryPass(TargetPass):
     """Give each buffer on the chip its offset. A loop that is still to be pipelined gets its
     schedule and its rings first."""
 

@@ -25,7 +25,7 @@ from tilepipe.targets.cce.handoffs import leave_in_flight
 from tilepipe.targets.cce.hivm import write_hivm
 from tilepipe.targets.cce.prepare import prepare
 from tilepipe.targets.cce.threads import interleave_threads
-from tilepipe.targets.passes import _TargetPass
+from tilepipe.targets.passes import TargetPass
 from tilepipe.targets.remarks import warn
 
 _DEFAULT_CHIP = "huawei/ascend-910b"
@@ -61,7 +61,7 @@ def _place(function: Operation) -> None:
 
 
 @dataclass(frozen=True)
-class ConvertTileToCcePass(_TargetPass):
+class ConvertTileToCcePass(TargetPass):
     """Lower a kernel to cce ops with their rings and addresses. It then lacks only its flags."""
 
     name = "convert-tile-to-cce"
@@ -79,7 +79,7 @@ class ConvertTileToCcePass(_TargetPass):
 
 
 @dataclass(frozen=True)
-class VirtualThreadsPass(_TargetPass):
+class VirtualThreadsPass(TargetPass):
     """Interleave the iterations of each loop that has `virtual_threads`."""
 
     name = "cce-virtual-threads"
@@ -90,7 +90,7 @@ class VirtualThreadsPass(_TargetPass):
 
 
 @dataclass(frozen=True)
-class InsertFlagsPass(_TargetPass):
+class InsertFlagsPass(TargetPass):
     """Order the pipes and cores of each function. Buffers that have no address get one first."""
 
     name = "cce-insert-flags"

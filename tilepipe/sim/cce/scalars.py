@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from tilepipe.sim.cce.reading import Statement, dtype_named
-from tilepipe.sim.ir.arithmetic import _FLOAT, _SIGNED, wrap
+from tilepipe.sim.ir.arithmetic import FLOAT_OPS, SIGNED_OPS, wrap
 
 _ORDERINGS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_INTEGER = _SIGNED | {"remui": operator.mod, "divui": operator.floordiv}
+_INTEGER = SIGNED_OPS | {"remui": operator.mod, "divui": operator.floordiv}
 _AFFINE = {
     ast.Add: _INTEGER["addi"],
     ast.Sub: _INTEGER["subi"],
@@ -93,5 +93,5 @@ def meaning_of(statement: Statement) -> Callable[..., Any] | None:
         return lambda value: convert(np.nan_to_num(value))
     if name in ("index_cast", "extsi", "trunci", "extf", "truncf", "sitofp"):
         return convert
-    function = _FLOAT.get(statement.name)
+    function = FLOAT_OPS.get(statement.name)
     return function and (lambda *values: convert(function(*values)))

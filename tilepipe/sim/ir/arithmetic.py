@@ -43,7 +43,7 @@ def _towards_zero(a: int, b: int) -> int:
     return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-_SIGNED: dict[str, Callable[[int, int], int]] = {
+SIGNED_OPS: dict[str, Callable[[int, int], int]] = {
     "addi": operator.add,
     "subi": operator.sub,
     "muli": operator.mul,
@@ -60,8 +60,8 @@ _SIGNED: dict[str, Callable[[int, int], int]] = {
     "shrsi": operator.rshift,
 }
 _WHOLE: dict[str, Callable[[Any, Any], Any]] = {
-    **{name: _SIGNED[name] for name in ("addi", "subi", "muli", "andi", "ori", "xori", "shrsi")},
-    **{name: _SIGNED[name] for name in ("floordivsi", "ceildivsi")},
+    **{name: SIGNED_OPS[name] for name in ("addi", "subi", "muli", "andi", "ori", "xori", "shrsi")},
+    **{name: SIGNED_OPS[name] for name in ("floordivsi", "ceildivsi")},
     "remsi": np.fmod,
     "divsi": lambda a, b: (a - np.fmod(a, b)) // b,
     "minsi": np.minimum,
@@ -81,7 +81,7 @@ _UNSIGNED = {
     "maxui": "maxsi",
     "shrui": "shrsi",
 }
-_FLOAT: dict[str, Callable[..., Any]] = {
+FLOAT_OPS: dict[str, Callable[..., Any]] = {
     "arith.addf": np.add,
     "arith.subf": np.subtract,
     "arith.mulf": np.multiply,
@@ -116,12 +116,12 @@ def _integer_op(name: str, a: int, b: int, bits: int) -> int:
     if name in _UNSIGNED:
         name, a, b = _UNSIGNED[name], a % (1 << bits), b % (1 << bits)
     try:
-        return int(wrap(_SIGNED[name](a, b), bits))
+        return int(wrap(SIGNED_OPS[name](a, b), bits))
     except (ZeroDivisionError, ValueError):
         raise UndefinedError(f"the result for {a} and {b} is undefined") from None
 
 
-@means(*(f"arith.{name}" for name in (*_SIGNED, *_UNSIGNED)))
+@means(*(f"arith.{name}" for name in (*SIGNED_OPS, *_UNSIGNED)))
 def _integer(machine: Machine, op: Any, a: Any, b: Any) -> Any:
     name, bits = op.name.removeprefix("arith."), bit_width(op.result.type)
     if isinstance(a, np.ndarray) and name in _WHOLE and bits <= 32:
@@ -139,14 +139,14 @@ def _magnitude(machine: Machine, op: Any, value: Any) -> Any:
 
 def combine(name: str, a: Any, b: Any, type_: Attribute) -> Any:
     """`arith.<name>` on two scalars."""
-    if (function := _FLOAT.get(f"arith.{name}")) is not None:
+    if (function := FLOAT_OPS.get(f"arith.{name}")) is not None:
         return convert(function(a, b), type_)
     return _integer_op(name, a, b, bit_width(type_))
 
 
-@means(*_FLOAT)
+@means(*FLOAT_OPS)
 def _float(machine: Machine, op: Any, *operands: Any) -> Any:
-    return convert(_FLOAT[op.name](*operands), op.results[0].type)
+    return convert(FLOAT_OPS[op.name](*operands), op.results[0].type)
 
 
 def dense(value: DenseIntOrFPElementsAttr[Any]) -> Any:
