@@ -94,6 +94,12 @@ def _check_expandable(plan: LoopPlan) -> None:
         )
 
 
+def trip_of(builder: FoldingBuilder, loop: scf.ForOp) -> Index:
+    """The number of the iteration, from 0."""
+    counter, start, step = map(builder.to_index, (loop.body.block.args[0], loop.lb, loop.step))
+    return builder.floor_divide(builder.subtract(counter, start), step)
+
+
 def trip_count(builder: FoldingBuilder, loop: scf.ForOp) -> Index:
     """It may be negative where the loop is empty."""
     start, stop, step = (builder.to_index(bound) for bound in (loop.lb, loop.ub, loop.step))

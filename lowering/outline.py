@@ -17,6 +17,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from tilepipe.dialects import pipe
 from tilepipe.dialects.builder import enclose
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import ancestors
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering import tvm
 from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS, LoopBody, is_loose
@@ -97,10 +98,7 @@ def _check_limits(loop: scf.ForOp, components: int) -> None:
             "group them with scf.execute_region",
             place_of(loop),
         )
-    nesting, parent = 1, loop.parent_op()
-    while parent is not None:
-        nesting, parent = nesting + is_pipelined(parent), parent.parent_op()
-    if nesting > MAX_NESTING:
+    if 1 + sum(map(is_pipelined, ancestors(loop))) > MAX_NESTING:
         raise ScheduleError(
             f"pipelines are nested more than {MAX_NESTING} deep here; pipeline fewer of the loops",
             place_of(loop),

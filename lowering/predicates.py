@@ -9,7 +9,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
-from tilepipe.dialects.queries import ancestors, ops_of
+from tilepipe.dialects.queries import issuer_of, ops_of
 
 _HARMLESS = (
     *("arith.constant", "arith.addi", "arith.subi", "arith.muli", "arith.minsi", "arith.maxsi"),
@@ -24,7 +24,7 @@ class PredicateCopies(RewritePattern):
         body = guard.true_region
         if guard.false_region.blocks or not all(map(can_always_run, body.walk())):
             return
-        if _ends_a_short_loop(guard) and any(map(_is_synchronous, ops_of(guard, tile.CopyOp))):
+        if _ends_a_short_loop(guard) and not all(map(issuer_of, ops_of(guard, tile.CopyOp))):
             return
         for copy in ops_of(guard, tile.CopyOp):
             conditional = tile.CopyOp(copy.array, copy.offsets, copy.buffer, condition=guard.cond)
@@ -37,10 +37,6 @@ class PredicateCopies(RewritePattern):
         Rewriter.erase_op(body.block.last_op)
         rewriter.inline_block(body.block, InsertPoint.before(guard))
         rewriter.erase(guard)
-
-
-def _is_synchronous(copy: tile.CopyOp) -> bool:
-    return not any(isinstance(op, pipe.AsyncOp | pipe.SignalOp) for op in ancestors(copy))
 
 
 def _ends_a_short_loop(guard: scf.IfOp) -> bool:

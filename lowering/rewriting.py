@@ -10,6 +10,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe
+from tilepipe.dialects.queries import children
 from tilepipe.lowering.history import as_pass
 
 
@@ -31,7 +32,7 @@ def pipelined_loops(root: Operation) -> list[scf.ForOp]:
 
 
 def outermost_pipelined_loops(root: Operation) -> Iterator[scf.ForOp]:
-    for op in (op for region in root.regions for block in region.blocks for op in block.ops):
+    for op in children(root):
         if isinstance(op, scf.ForOp) and is_pipelined(op):
             yield op
         else:

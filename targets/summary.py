@@ -12,6 +12,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import children
 from tilepipe.lowering.history import show_scheduled
 from tilepipe.lowering.rewriting import is_pipelined
 
@@ -51,7 +52,7 @@ def summarize(root: Operation) -> list[str]:
 
 
 def _children(parent: Operation, indent: str) -> Iterator[str]:
-    for op in (op for region in parent.regions for block in region.blocks for op in block.ops):
+    for op in children(parent):
         if isinstance(op, scf.ForOp) and is_pipelined(op):
             yield from _loop(op, indent)
         elif (action := action_of(op)) is not None:

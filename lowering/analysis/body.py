@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import IntegerAttr, TensorType, UnitAttr, VectorType
@@ -18,6 +17,7 @@ from xdsl.traits import ConstantLike
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import describe_op, op_name, place_of
+from tilepipe.dialects.queries import yielded_by
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.dataflow import evaluate
 from tilepipe.lowering.analysis.effects import is_pure
@@ -97,7 +97,7 @@ class LoopBody:
 
     @property
     def yielded(self) -> Sequence[SSAValue]:
-        return cast(Operation, self.loop.body.block.last_op).operands
+        return yielded_by(self.loop.body.block)
 
     @property
     def is_unsafe(self) -> bool:

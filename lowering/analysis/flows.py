@@ -9,6 +9,7 @@ from xdsl.dialects import func
 from xdsl.ir import Operation, SSAValue
 from xdsl.traits import SymbolTable
 
+from tilepipe.dialects.queries import exits_of
 from tilepipe.lowering.analysis.effects import is_buffer
 from tilepipe.lowering.analysis.views import VIEWS
 
@@ -66,12 +67,6 @@ def call_flows(call: Operation, callee: func.FuncOp) -> tuple[list[Flow], list[F
     returned = (_pairs(end.operands, call.results, call) for end in exits_of(callee))
     inward = list(_pairs(call.operands, callee.args, call))
     return inward, [flow for flows in returned for flow in flows]
-
-
-def exits_of(op: Operation) -> list[Operation]:
-    """The terminators that leave the regions of `op`."""
-    ends = (block.last_op for region in op.regions for block in region.blocks)
-    return [end for end in ends if end is not None and not end.successors]
 
 
 def callees_in(root: Operation) -> dict[Operation, func.FuncOp]:

@@ -22,6 +22,7 @@ from xdsl.ir.affine import (
 
 from tilepipe.dialects import pipe
 from tilepipe.dialects.builder import constant_of
+from tilepipe.dialects.queries import yielded_by
 from tilepipe.lowering.analysis.dataflow import evaluate
 from tilepipe.lowering.analysis.effects import is_pure
 
@@ -226,9 +227,7 @@ class SpanAnalysis:
 
     def _increment(self, carried: BlockArgument) -> int | None:
         """The constant that each trip adds to a carried value, if that is all that it does."""
-        terminator = carried.block.last_op
-        assert terminator is not None
-        op = terminator.operands[carried.index - 1].owner
+        op = yielded_by(carried.block)[carried.index - 1].owner
         if isinstance(op, arith.AddiOp) and carried in op.operands:
             return constant_of(op.rhs if op.lhs is carried else op.lhs)
         return None

@@ -11,6 +11,7 @@ from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.traits import MemoryEffect, MemoryEffectKind, SymbolTable
 
 from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import exits_of
 from tilepipe.lowering.analysis.effects import ALLOCATIONS, is_buffer
 from tilepipe.lowering.analysis.overlap import Footprint
 from tilepipe.lowering.analysis.spans import Span, SpanAnalysis, add, largest, multiply
@@ -114,7 +115,7 @@ def _sources(value: Any, owner: Operation) -> Sequence[SSAValue]:
         return owner.operands[1:]
     if not all(len(region.blocks) == 1 for region in owner.regions):
         return ()
-    yields = [op for region in owner.regions if (op := region.block.last_op) is not None]
+    yields = exits_of(owner)
     if owner.name == "scf.for":
         position = value.index - isinstance(value, BlockArgument)
         return [owner.operands[3 + position], yields[0].operands[position]]

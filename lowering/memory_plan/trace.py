@@ -12,6 +12,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from tilepipe.dialects import pipe
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.queries import exits_of
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.effects import ALLOCATIONS, is_buffer
 from tilepipe.lowering.analysis.flows import (
@@ -21,7 +22,6 @@ from tilepipe.lowering.analysis.flows import (
     Flow,
     call_flows,
     callees_in,
-    exits_of,
     flows_of,
 )
 from tilepipe.lowering.limits import MAX_EXPANDED_OPS

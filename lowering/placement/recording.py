@@ -10,9 +10,8 @@ from xdsl.dialects.builtin import ArrayAttr, DictionaryAttr, FunctionType, MemRe
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from tilepipe.dialects import vdev
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import exits_of, ops_of
 from tilepipe.lowering.analysis.effects import ALLOCATIONS
-from tilepipe.lowering.analysis.flows import exits_of
 from tilepipe.lowering.placement.constraints import Solution
 
 

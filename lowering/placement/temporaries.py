@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile, vdev
+from tilepipe.dialects.queries import issuer_of
 from tilepipe.lowering.analysis.body import LOCAL_ALLOCATIONS
 from tilepipe.lowering.placement.constraints import is_kernel, owner_of
 from tilepipe.lowering.placement.recording import in_space
@@ -26,7 +27,7 @@ class Temporaries:
     def allocate(self, like: SSAValue, scope: str, user: Operation, *, mirrors: bool) -> SSAValue:
         """A buffer of the shape of `like`, for the time that `user` runs. `mirrors` says that
         it is needed exactly while `like` is being written."""
-        if mirrors and _is_in_flight(user) and (twin := self._twin(like, scope)) is not None:
+        if mirrors and issuer_of(user) and (twin := self._twin(like, scope)) is not None:
             return twin
         type_ = MemRefType(
             tile.element_of(like), tile.shape_of(like), memory_space=StringAttr(scope)
@@ -77,13 +78,6 @@ class Temporaries:
 def _name(like: SSAValue, scope: str) -> str:
     suffix = "".join(letter for letter in scope if letter.isascii() and letter.isalnum())
     return f"{(like.name_hint or 'buffer')}_via{suffix}"
-
-
-def _is_in_flight(op: Operation) -> bool:
-    parent = op.parent_op()
-    while parent is not None and not isinstance(parent, pipe.AsyncOp | pipe.SignalOp):
-        parent = parent.parent_op()
-    return parent is not None
 
 
 def _component_of(op: Operation) -> Operation:

@@ -11,6 +11,7 @@ from xdsl.ir.affine import AffineDimExpr, AffineMap
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import Index, constant_of
+from tilepipe.dialects.queries import yielded_by
 from tilepipe.lowering.raising.views import Axis, View
 
 
@@ -41,8 +42,7 @@ class Structure:
 
     @property
     def yielded(self) -> Sequence[SSAValue]:
-        assert self.body.last_op is not None
-        return self.body.last_op.operands
+        return yielded_by(self.body)
 
     @property
     def outputs(self) -> range:

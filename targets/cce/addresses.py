@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from typing import cast
 
-from xdsl.dialects import memref
+from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import IntegerAttr, UnitAttr, i64
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import cce, pipe, vdev
 from tilepipe.dialects.builder import FoldingBuilder
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import enclosing, ops_of
 from tilepipe.errors import CapacityError
 from tilepipe.lowering.memory_plan import MemoryPlan, plan_memory
 from tilepipe.lowering.memory_plan.sizes import size_of
 from tilepipe.lowering.pipeliner import expand_loops, ring_loops
 from tilepipe.targets.cce.buffers import UNSHARED
-from tilepipe.targets.cce.loops import loop_around
 
 _SCRATCH = "cce.scratch"
 
@@ -35,7 +34,7 @@ def pipeline(module: Operation) -> None:
         if is_scratch is None or is_unshared is not None:
             continue
         slots = [use.operation for use in ring.memref.uses]
-        if slots and (loop := loop_around(slots[0])):
+        if slots and (loop := enclosing(slots[0], scf.ForOp)):
             builder = FoldingBuilder(InsertPoint.at_start(loop.body.block), ring.location)
             name = (ring.memref.name_hint or "").removesuffix("_ring")
             own = builder.result(memref.AllocOp([], [], slots[0].result_types[0]), name)

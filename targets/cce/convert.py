@@ -18,6 +18,7 @@ from xdsl.rewriter import InsertPoint
 
 from tilepipe.dialects import cce, pipe, tile
 from tilepipe.dialects.builder import INDEX, FoldingBuilder, Index, enclose
+from tilepipe.dialects.queries import yielded_by
 from tilepipe.lowering.analysis.effects import is_pure
 from tilepipe.targets.cce.buffers import LOOPS_ONLY, ROOMY, Buffer, Buffers, Frame, Tile
 from tilepipe.targets.cce.sums import is_zero, keep_sums_in_cube
@@ -276,8 +277,7 @@ class _Converter:
     def _update_time(self, loop: scf.ForOp, index: int) -> Time:
         """As late as the first reader of a carried tile, and not before its next value is ready."""
         body = loop.body.block
-        assert body.last_op is not None
-        new = origin(body.last_op.operands[index])
+        new = origin(yielded_by(body)[index])
         reads = filter(None, (time_in(loop, op) for op in readers_of(body.args[index + 1])))
         # A transfer is finished just before its first user.
         is_moved = isinstance(new.owner, tile.LoadOp) or new in self._tiles.sums
@@ -289,8 +289,7 @@ class _Converter:
         """Bind a carried tile, and say when its home is updated. Unless all that read the old
         value are in that stage, they read a copy, which the pipeliner keeps as long as needed."""
         body = loop.body.block
-        assert body.last_op is not None
-        old, new = body.args[index + 1], origin(body.last_op.operands[index])
+        old, new = body.args[index + 1], origin(yielded_by(body)[index])
         readers = [time_in(loop, op) for op in readers_of(old)] if new is not old else []
         times, made = list(filter(None, readers)), self._update_time(loop, index)
         update = (made[0], max([made, *times])[1] + _BETWEEN)
@@ -300,7 +299,7 @@ class _Converter:
         is_scheduled = any(isinstance(op, pipe.BlockOp) for op in body.ops)
         if is_scheduled and any(time is None or time[0] != made[0] for time in readers):
             heirs = (self._update_time(loop, other) for other in range(len(loop.results)))
-            heirs = (t for t, v in zip(heirs, body.last_op.operands) if is_view_of(v, old))
+            heirs = (t for t, v in zip(heirs, yielded_by(body)) if is_view_of(v, old))
             stage, order = min([made, *times, *heirs])
             with pipeline.component(self._builder, (stage, order - _BETWEEN)):
                 self._buffers.name = old.name_hint

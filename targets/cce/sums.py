@@ -13,7 +13,7 @@ from xdsl.ir import Block, BlockArgument, Operation, OpResult, SSAValue, Use
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import ops_of, yielded_by
 from tilepipe.lowering.tiles import TileBuilder, splat_of
 from tilepipe.targets.cce.uses import origin, uses_of
 
@@ -37,7 +37,7 @@ def start_sums_from_zero(root: Operation) -> None:
     """A loop that only adds products to a tile starts from zero, and the tile is added after it."""
     for loop in ops_of(root, scf.ForOp):
         for index, (initial, result) in enumerate(zip(loop.iter_args, loop.results)):
-            yielded, carried = _yielded(loop.body.block, index), loop.body.block.args[index + 1]
+            yielded, carried = yielded_by(loop.body.block)[index], loop.body.block.args[index + 1]
             if (
                 tile.is_tile(initial)
                 and not is_zero(initial)
@@ -55,7 +55,7 @@ def start_sums_from_zero(root: Operation) -> None:
 def _is_carried_sum(value: SSAValue) -> bool:
     """Whether it may be in L0C already."""
     if isinstance(value, BlockArgument):
-        return _only_adds_to(value, _yielded(value.block, value.index - 1))
+        return _only_adds_to(value, yielded_by(value.block)[value.index - 1])
     return isinstance(value.owner, tile.DotOp | scf.ForOp | scf.IfOp) and all(
         is_zero(earlier) or _is_carried_sum(origin(earlier)) for earlier in _earlier(value)
     )
@@ -103,18 +103,13 @@ def _earlier(value: SSAValue) -> list[SSAValue]:
     if isinstance(value, BlockArgument):
         loop = value.block.parent_op()
         assert isinstance(loop, scf.ForOp)
-        return [loop.iter_args[value.index - 1], _yielded(value.block, value.index - 1)]
+        return [loop.iter_args[value.index - 1], yielded_by(value.block)[value.index - 1]]
     assert isinstance(value, OpResult)
     if isinstance(value.op, scf.ForOp):
         return [value.op.body.block.args[value.index + 1]]
     if isinstance(value.op, scf.IfOp):
-        return [_yielded(region.block, value.index) for region in value.op.regions]
+        return [yielded_by(region.block)[value.index] for region in value.op.regions]
     return [value.op.addend] if isinstance(value.op, tile.DotOp) else []
-
-
-def _yielded(block: Block, index: int) -> SSAValue:
-    assert block.last_op is not None
-    return block.last_op.operands[index]
 
 
 def _versions(function: Operation) -> Sums:

@@ -17,16 +17,16 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from tilepipe.dialects import cce, pipe, tile, vdev
 from tilepipe.dialects.builder import FoldingBuilder, Index
 from tilepipe.dialects.locations import place_of
-from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.dialects.queries import chip_of, enclosing, ops_of
 from tilepipe.errors import CapacityError
-from tilepipe.targets.cce.loops import loop_around, trip_of
+from tilepipe.lowering.expand import trip_of
 from tilepipe.targets.cce.transfers import FIRST
 
 
 def tensorize(function: Operation) -> None:
     by_loop: dict[scf.ForOp | None, list[tile.AccumulateOp]] = defaultdict(list)
     for product in ops_of(function, tile.AccumulateOp):
-        by_loop[loop_around(product)].append(product)
+        by_loop[enclosing(product, scf.ForOp)].append(product)
     rings = _Rings(function)
     for loop, products in by_loop.items():
         parts = [(product, part) for product in products for part in _parts(product)]

@@ -9,6 +9,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, OpResult, SSAValue, Use
 
 from tilepipe.dialects import pipe, tile
+from tilepipe.dialects.queries import ancestors, children, yielded_for
 from tilepipe.lowering.branches import is_guarded_result
 
 Time = tuple[int, float]
@@ -21,12 +22,10 @@ def origin(value: SSAValue) -> SSAValue:
     """What `value` is, past the blocks that hand it on, and the guards around a load."""
     if not isinstance(value, OpResult) or not value.op.regions:
         return value
-    terminator = value.op.regions[0].block.last_op
-    assert terminator is not None
     if isinstance(value.op, pipe.BlockOp):
-        return origin(terminator.operands[value.index])
+        return origin(yielded_for(value))
     if is_guarded_result(value.op, value.index):
-        inner = origin(terminator.operands[value.index])
+        inner = origin(yielded_for(value))
         if isinstance(inner.owner, tile.LoadOp):
             return inner
     return value
@@ -67,12 +66,10 @@ def time_in(loop: Operation, op: Operation | Block) -> Time | None:
 
 
 def in_one_stage(first: Operation | Block, second: Operation) -> bool:
-    loop = second.parent_op()
-    while loop is not None:
+    for loop in ancestors(second):
         if isinstance(loop, scf.ForOp) and (early := time_in(loop, first)):
             late = time_in(loop, second)
             return late is None or late[0] == early[0]
-        loop = loop.parent_op()
     return True
 
 
@@ -86,7 +83,7 @@ class Positions:
 
     def _number(self, op: Operation, numbers: Iterator[int]) -> None:
         self.start[op] = next(numbers)
-        for inner in (inner for region in op.regions for b in region.blocks for inner in b.ops):
+        for inner in children(op):
             self._number(inner, numbers)
         self.end[op] = next(numbers) if op.regions else self.start[op]
 
@@ -142,7 +139,7 @@ def _path(user: Operation, value: SSAValue) -> list[Operation]:
     """From the outermost op around `user` that does not hold the definition, down to `user`.
     A component counts even if it holds the definition."""
     path = [user]
-    while (parent := path[0].parent_op()) is not None:
+    for parent in ancestors(user):
         holds = parent.is_ancestor(value.owner)
         if not holds or isinstance(parent, pipe.BlockOp):
             path.insert(0, parent)

@@ -23,7 +23,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.disjoint_set import DisjointSet
 
 from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.queries import ops_of, yielded_for
+from tilepipe.dialects.queries import exits_of, ops_of, yielded_for
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.copies import FULL_WIDTH, access_width, contiguous_axis
@@ -179,7 +179,7 @@ def _alike(op: Operation) -> Iterator[Sequence[SSAValue]]:
     elif isinstance(op, tile.DotOp):
         yield op.addend, op.result
     elif isinstance(op, scf.ForOp | scf.IfOp) and op.results:
-        sides = [last.operands for region in op.regions if (last := region.block.last_op)]
+        sides = [end.operands for end in exits_of(op)]
         carried = [op.iter_args, op.body.block.args[1:]] if isinstance(op, scf.ForOp) else []
         yield from zip(op.results, *sides, *carried)
 

@@ -11,7 +11,7 @@ from xdsl.ir import Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import issuer_of, ops_of
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.effects import written_buffers
@@ -21,7 +21,6 @@ from tilepipe.lowering.staging import crosses_stages, holder_of
 from tilepipe.targets.gluon.layouts import is_swizzled
 from tilepipe.targets.gluon.lone_copies import start_lone_copy
 from tilepipe.targets.gluon.queues import CP_ASYNC, TMA, has_queue
-from tilepipe.targets.gpu.hazards import issuer_of
 from tilepipe.targets.summary import note, note_of
 
 FULL_WIDTH = 16

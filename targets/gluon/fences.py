@@ -14,11 +14,11 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import children, issuer_of, ops_of
 from tilepipe.lowering.analysis.effects import is_pure, touches_of
 from tilepipe.targets.gluon.products import buffer_under
 from tilepipe.targets.gluon.queues import CP_ASYNC, WGMMA
-from tilepipe.targets.gpu.hazards import issuer_of, sync_before, sync_just_before
+from tilepipe.targets.gpu.hazards import sync_before, sync_just_before
 
 Touches = set[tuple[SSAValue, bool]]
 """Buffers in shared memory, each with whether it is written."""
@@ -62,9 +62,7 @@ def insert_fences(root: Operation) -> None:
             return unfenced.union(
                 *(inside(region.ops, unfenced) for region in op.regions if region.blocks)
             )
-        return inside(
-            [inner for region in op.regions for inner in region.ops], unfenced | _touches(op)
-        )
+        return inside(children(op), unfenced | _touches(op))
 
     def inside(ops: Iterable[Operation], unfenced: Touches) -> Touches:
         for op in list(ops):

@@ -7,7 +7,7 @@ from xdsl.ir import Operation
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import ops_of, yielded_by
 from tilepipe.lowering.folding import DropEmptyLoops
 from tilepipe.lowering.rewriting import apply_pattern
 from tilepipe.lowering.staging import is_factor
@@ -36,10 +36,9 @@ def _computes_ahead(loop: scf.ForOp) -> bool:
     roles instead."""
     body = loop.body.block
     positions = {op: position for position, op in enumerate(body.ops)}
-    assert body.last_op is not None
     return any(
         positions.get(use.operation, -1) > positions[dot]
-        for old, new in zip(body.args[1:], body.last_op.operands)
+        for old, new in zip(body.args[1:], yielded_by(body))
         if isinstance(dot := new.owner, tile.DotOp) and dot in positions and unit_of(dot) != FMA
         for use in old.uses
     )
@@ -48,10 +47,9 @@ def _computes_ahead(loop: scf.ForOp) -> bool:
 def _reads_factors_ahead(loop: scf.ForOp) -> bool:
     """Hopper's ptxas repacks each register of a carried factor; unrolling halves that."""
     body = loop.body.block
-    assert body.last_op is not None
     return has_queue(loop, WGMMA) and any(
         isinstance(new.owner, tile.ReadOp) and any(map(is_factor, old.uses))
-        for old, new in zip(body.args[1:], body.last_op.operands)
+        for old, new in zip(body.args[1:], yielded_by(body))
     )
 
 

@@ -10,14 +10,13 @@ from xdsl.ir import Block, Operation, SSAValue
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
 from tilepipe.dialects.locations import place_of
-from tilepipe.dialects.queries import ancestors, ops_of
+from tilepipe.dialects.queries import enclosing, issuer_of, ops_of
 from tilepipe.errors import Error
 from tilepipe.lowering.tiles import splat_of
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.layouts import Layout
 from tilepipe.targets.gluon.queues import CP_ASYNC, TMA_STORE, WGMMA, is_wait_on
 from tilepipe.targets.gluon.tile_writer import TileWriter
-from tilepipe.targets.gpu.hazards import issuer_of
 from tilepipe.targets.gpu.text import Expr, call, infix, number
 from tilepipe.targets.gpu.writer import TRITON_TYPES
 from tilepipe.targets.summary import size_in_bytes
@@ -213,7 +212,7 @@ class GluonWriter(TileWriter):
             )
 
     def _wait_for_stores(self, op: pipe.WaitOp, count: int) -> None:
-        if not any(isinstance(outer, scf.ForOp) for outer in ancestors(op)):
+        if enclosing(op, scf.ForOp) is None:
             self.out.add(f"{self.use('hopper.tma.store_wait')}({count})")
             return
         # That frees only the source. A later store may hit the same elements, so wait for all.

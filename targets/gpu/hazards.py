@@ -12,7 +12,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
-from tilepipe.dialects.queries import ancestors
+from tilepipe.dialects.queries import ancestors, issuer_of
 from tilepipe.lowering.analysis.accesses import indices_of
 from tilepipe.lowering.analysis.effects import is_pure, touches_of, written_buffers
 from tilepipe.lowering.analysis.overlap import Overlap
@@ -46,11 +46,6 @@ def _may_repeat(store: Operation) -> bool:
             if Overlap.of(loop).carried_distance(footprint, footprint):
                 return True
     return False
-
-
-def issuer_of(op: Operation) -> pipe.AsyncOp | pipe.SignalOp | None:
-    """The op that starts `op` asynchronously, if one does."""
-    return next((o for o in ancestors(op) if isinstance(o, pipe.AsyncOp | pipe.SignalOp)), None)
 
 
 def sync_just_before(op: Operation) -> pipe.SyncOp | None:

@@ -13,7 +13,7 @@ from xdsl.transforms.dead_code_elimination import dce
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
-from tilepipe.dialects.queries import ancestors, chip_of, ops_of, yielded_for
+from tilepipe.dialects.queries import chip_of, enclosing, ops_of, yielded_for
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import CapacityError, Error
 from tilepipe.lowering import expansions
@@ -89,7 +89,7 @@ def choose_warps(module: ModuleOp) -> int:
     sums: Counter[Operation | None] = Counter()
     for op in ops_of(module, tile.ProductOp):
         if not _adds_to_a_product(op):
-            loop = next((outer for outer in ancestors(op) if isinstance(outer, scf.ForOp)), None)
+            loop = enclosing(op, scf.ForOp)
             sums[loop] += math.prod(tile.shape_of(op.operands[2])) * (
                 1 + (tile.element_bytes(op.lhs) > 2)
             )

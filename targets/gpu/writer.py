@@ -14,7 +14,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import INDEX, constant_of
 from tilepipe.dialects.locations import place_of
-from tilepipe.dialects.queries import ancestors, ops_of, yielded_for
+from tilepipe.dialects.queries import enclosing, ops_of, yielded_for
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.effects import is_pure
 from tilepipe.lowering.analysis.integers import IndexAnalysis
@@ -92,9 +92,7 @@ def range_name(axis: int, shape: Sequence[int]) -> str:
 
 
 def _is_fixed(value: SSAValue, access: Operation) -> bool:
-    loop = access.parent_op()
-    while loop is not None and not isinstance(loop, scf.ForOp):
-        loop = loop.parent_op()
+    loop = enclosing(access, scf.ForOp)
     return loop is None or ((span := SpanAnalysis(loop)(value)) is not None and not span.slope)
 
 
@@ -285,7 +283,7 @@ class KernelWriter(ArithmeticWriter):
         return f"other={0.0 if fill is None else self.constant(fill)}"
 
     def cf_assert(self, op: cf.AssertOp) -> None:
-        if any(isinstance(outer, tile.GridOp) for outer in ancestors(op)):
+        if enclosing(op, tile.GridOp):
             raise Error("an assertion must stand before the grid", place_of(op))
 
     def tile_grid(self, op: tile.GridOp) -> None:

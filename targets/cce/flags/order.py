@@ -11,6 +11,7 @@ from xdsl.dialects import scf
 from xdsl.ir import Block, Operation
 
 from tilepipe.dialects.cce import Engine
+from tilepipe.dialects.queries import children
 
 ITERATION = 1 << 32
 """More than any position, so that `iteration * ITERATION + position` orders all time."""
@@ -36,7 +37,7 @@ def lay_out(root: Operation) -> dict[Operation, Around]:
 
     def visit(op: Operation, first: int) -> int:
         last = first + 3
-        for inner in (inner for region in op.regions for b in region.blocks for inner in b.ops):
+        for inner in children(op):
             last = visit(inner, last)
         found[op] = Around(first, first + 1, first + 2, last, last + 1, last + 2, last + 3)
         return last + 4
