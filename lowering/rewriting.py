@@ -10,7 +10,8 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe
-from tilepipe.dialects.queries import children
+from tilepipe.dialects.pruning import keep_results
+from tilepipe.dialects.queries import children, exits_of
 from tilepipe.lowering.history import as_pass
 
 
@@ -75,30 +76,15 @@ def rewrite_loops(loops: Sequence[scf.ForOp], rewrite: Callable[[Operation], Non
         inline_region(draft)
 
 
-def drop_result(result: OpResult) -> Operation:
+def drop_result(result: OpResult) -> None:
     """Rebuild a `pipe.block` or an `scf.if` without one unused result."""
-    op = result.op
-    kept = [index for index in range(len(op.results)) if index != result.index]
-    for terminator in filter(None, (region.block.last_op for region in op.regions)):
-        source = terminator.operands[result.index].owner
-        terminator.operands = [terminator.operands[index] for index in kept]
+    sources = {end.operands[result.index].owner for end in exits_of(result.op)}
+    op = keep_results(result.op, [other for other in result.op.results if other is not result])
+    for source in sources:
         if isinstance(source, ub.PoisonOp) and source.result.first_use is None:
             Rewriter.erase_op(source)
-    regions = [op.detach_region(0) for _ in op.regions]
-    if isinstance(op, scf.IfOp) and not kept and len(regions[1].block.ops) == 1:
-        regions[1] = Region()
-    smaller = type(op).create(
-        operands=op.operands,
-        result_types=[op.result_types[index] for index in kept],
-        properties=op.properties,
-        attributes=op.attributes,
-        regions=regions,
-        location=op.location,
-    )
-    results: list[SSAValue | None] = list(smaller.results)
-    results.insert(result.index, None)
-    Rewriter.replace_op(op, smaller, results)
-    return smaller
+    if isinstance(op, scf.IfOp) and not op.results and len(op.false_region.block.ops) == 1:
+        op.false_region.erase_block(0)
 
 
 def carry_more(loop: scf.ForOp, initial: Sequence[SSAValue]) -> scf.ForOp:

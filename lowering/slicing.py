@@ -2,54 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from xdsl.dialects import scf
-from xdsl.ir import Block, BlockArgument, Operation, OpResult, Region, SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
+
+from tilepipe.dialects.pruning import needed_by
 
 
 class Slice:
     def __init__(self, block: Block, roots: Iterable[Operation]) -> None:
         self._block = block
-        self.needed: set[Operation | SSAValue] = set()
-        pending: list[Operation | SSAValue] = list(roots)
-        while pending:
-            item = pending.pop()
-            node = item if isinstance(item, Operation) else item.owner
-            if item not in self.needed and node is not block and block.is_ancestor(node):
-                self.needed.add(item)
-                pending += self._needs(item)
-
-    def _needs(self, item: Operation | SSAValue) -> Iterator[Operation | SSAValue]:
-        if isinstance(item, Operation):
-            yield from item.operands[:3] if isinstance(item, scf.ForOp) else item.operands
-            yield from filter(None, [item.parent_op()])
-            return
-        op = item.block.parent_op() if isinstance(item, BlockArgument) else item.owner
-        assert isinstance(op, Operation) and isinstance(item, BlockArgument | OpResult)
-        yield op
-        if (position := item.index - isinstance(item, BlockArgument)) < 0:
-            return
-        if isinstance(op, scf.ForOp):
-            yield from (
-                op.iter_args[position],
-                op.body.block.args[position + 1],
-                op.results[position],
-            )
-        for terminator in filter(None, (region.block.last_op for region in op.regions)):
-            yield terminator.operands[position]
+        self._needed = needed_by(roots)
 
     def copy(self) -> Block:
         return self._copy_block(self._block, Block(), {})
 
     def _copy_block(self, block: Block, copy: Block, values: dict[SSAValue, SSAValue]) -> Block:
         for op in block.ops:
-            if op in self.needed:
+            if op in self._needed:
                 copy.add_op(self._copy_op(op, values) if op.regions else op.clone(values))
         return copy
 
     def _copy_op(self, op: Operation, values: dict[SSAValue, SSAValue]) -> Operation:
-        kept = [result.index for result in op.results if result in self.needed]
+        kept = [result.index for result in op.results if result in self._needed]
         operands = list(op.operands)
         if isinstance(op, scf.ForOp):
             operands[3:] = [op.iter_args[index] for index in kept]

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 
 from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.linalg import repair_matmuls
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.pruning import needed_by, remove_all_but
 from tilepipe.dialects.queries import ops_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import Error, ScheduleError, suggestion
+from tilepipe.lowering.analysis.effects import touches_of
 from tilepipe.lowering.raising import schedules
 from tilepipe.lowering.raising.accumulators import keep_accumulators
 from tilepipe.lowering.raising.grid import grid_loops, raise_grid, take_preconditions
 from tilepipe.lowering.raising.normalising import inline_calls, normalise
-from tilepipe.lowering.raising.pruning import prune
 from tilepipe.lowering.raising.raiser import Raiser
 from tilepipe.lowering.raising.refusals import refusal
 from tilepipe.lowering.raising.scopes import assign_scopes
@@ -97,7 +99,7 @@ def raise_function(function: func.FuncOp, scopes: Collection[str]) -> Raised:
     bind_arguments(source, kernel, raiser, values)
     raise_grid(source, preconditions, loops, raiser, values)
     Rewriter.erase_op(start)
-    prune(kernel)
+    _prune(kernel)
 
     losses = [*_serial_loop(source, loops), *assign_scopes(raiser.memory.writes, kernel, scopes)]
     asynchronous = list(schedules.take_async_requests(kernel))
@@ -124,3 +126,14 @@ def _serial_loop(function: func.FuncOp, grid: Sequence[scf.ParallelOp]) -> list[
         "argument that is written; give it a function of its own, or write it with linalg"
     )
     return [ScheduleError(message, place_of(loop))]
+
+
+def _prune(function: func.FuncOp) -> None:
+    """Remove what the kernel computes and never uses."""
+    remove_all_but(function, needed_by(filter(_has_effect, function.body.walk())))
+
+
+def _has_effect(op: Operation) -> bool:
+    if isinstance(op, tile.GridOp | func.ReturnOp):
+        return True
+    return not op.regions and any(touch.writes for touch in touches_of(op))

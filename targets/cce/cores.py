@@ -5,16 +5,17 @@ Each gets its own work, and a copy of the scalar code that this needs.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from xdsl.dialects import func, memref, scf
 from xdsl.dialects.builtin import MemRefType, StringAttr
-from xdsl.ir import Block, BlockArgument, Operation, OpResult, Region, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import cce, tile
 from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.locations import place_of
+from tilepipe.dialects.pruning import needed_by
 from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import Error
 
@@ -38,29 +39,7 @@ def cores_of(function: Operation) -> list[str]:
 
 
 def _needed(function: Operation, core: str) -> set[Operation | SSAValue]:
-    pending: list[Operation | SSAValue] = [op for op in function.walk() if _core_of(op) == core]
-    found: set[Operation | SSAValue] = set()
-    while pending:
-        if (item := pending.pop()) not in found and item is not function:
-            found.add(item)
-            pending += _inputs(item)
-    return found
-
-
-def _inputs(item: Operation | SSAValue) -> Iterator[Operation | SSAValue]:
-    if isinstance(item, Operation):
-        yield from item.operands[:3] if isinstance(item, scf.ForOp) else item.operands
-        yield from filter(None, [item.parent_op()])
-        return
-    assert isinstance(item, OpResult | BlockArgument)
-    op = item.op if isinstance(item, OpResult) else item.block.parent_op()
-    assert op is not None
-    yield op
-    index = item.index - isinstance(item, BlockArgument)
-    if isinstance(op, scf.ForOp | scf.IfOp) and index >= 0:
-        yield from (region.block.last_op.operands[index] for region in op.regions)  # type: ignore[union-attr]
-    if isinstance(op, scf.ForOp) and index >= 0:
-        yield from (op.iter_args[index], op.results[index], op.body.block.args[index + 1])
+    return needed_by(op for op in function.walk() if _core_of(op) == core)
 
 
 def engines_in(function: Operation) -> dict[Operation, Sequence[cce.Engine]]:

@@ -16,6 +16,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import enclose
 from tilepipe.dialects.locations import describe_op, place_of
+from tilepipe.dialects.pruning import needed_by
 from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import ScheduleError
 from tilepipe.lowering.analysis.effects import is_buffer, is_pure, written_buffers
@@ -41,7 +42,7 @@ def obstacle_to_partitions(
                 "this pipeline is inside another; make the outer loop a range", feed.loop
             )
     written = written_buffers(grid)
-    needed = Slice(grid.body.block, _copies(feeds)).needed
+    needed = needed_by(_copies(feeds))
     for op in grid.walk():
         reads_result = isinstance(op, memref.LoadOp) and op.memref in written
         if op in needed and (reads_result or isinstance(op, tile.ReduceOp)):

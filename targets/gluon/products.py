@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import IntegerAttr, MemRefType, StringAttr, f32, i64
-from xdsl.ir import BlockArgument, Operation, Region, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
+from tilepipe.dialects.pruning import keep_results
 from tilepipe.dialects.queries import ops_of, yielded_for
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.effects import written_buffers
@@ -189,30 +190,26 @@ def _filler(factor: SSAValue, loop: scf.ForOp) -> pipe.BlockOp | None:
 
 
 def _accumulate_in_buffer(dot: tile.DotOp, loop: scf.ForOp) -> scf.ForOp:
-    block, total, terminator = dot.parent_op(), dot.addend, loop.body.block.last_op
-    assert isinstance(block, pipe.BlockOp) and isinstance(total, BlockArgument) and terminator
+    block, total = dot.parent_op(), dot.addend
+    assert isinstance(block, pipe.BlockOp) and isinstance(total, BlockArgument)
     position = total.index - 1
     builder = FoldingBuilder(InsertPoint.before(loop), dot.location)
     buffer = buffer_holding(builder, loop.iter_args[position], tile.LOCAL, total.name_hint)
 
-    terminator.operands = [v for index, v in enumerate(terminator.operands) if index != position]
+    with builder.at(InsertPoint.after(loop)):
+        final = loop.results[position]
+        final.replace_all_uses_with(builder.result(tile.ReadOp(buffer)))
+
     block.terminator.operands = []
     accumulate = tile.AccumulateOp(dot.lhs, dot.rhs, buffer)
     accumulate.unit, accumulate.location = dot.unit, dot.location
     note(accumulate, "async, by wgmma, with one left in flight")
     Rewriter.replace_op(dot, accumulate, [None])
+    shorter = keep_results(loop, [result for result in loop.results if result is not final])
+    assert isinstance(shorter, scf.ForOp)
     queued = pipe.BlockOp.create(
         properties=block.properties, regions=[block.detach_region(0)], location=block.location
     )
     queued.set_number("queue", WGMMA.number)
     Rewriter.replace_op(block, queued, [None])
-    loop.body.block.erase_arg(total)
-
-    initial = [value for index, value in enumerate(loop.iter_args) if index != position]
-    body: Region = loop.detach_region(0)
-    shorter = builder.insert(scf.ForOp(loop.lb, loop.ub, loop.step, initial, body))
-    shorter.attributes, shorter.location = loop.attributes, loop.location
-    results: list[SSAValue | None] = list(shorter.results)
-    results.insert(position, builder.result(tile.ReadOp(buffer)))
-    Rewriter.replace_op(loop, [], results)
     return shorter
