@@ -6,25 +6,22 @@ from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
-from xdsl.transforms.dead_code_elimination import dce
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of, dissolve, enclose
-from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
-from tilepipe.errors import Error
 from tilepipe.lowering import expansions
 from tilepipe.lowering.analysis.body import is_loose
-from tilepipe.lowering.analysis.effects import is_pure, written_buffers
+from tilepipe.lowering.analysis.effects import is_pure
 from tilepipe.lowering.analysis.plan import LoopPlan
 from tilepipe.lowering.annotations import numbers_of
-from tilepipe.lowering.branches import SplitLoadsFromBranches, is_guarded_result
+from tilepipe.lowering.branches import is_guarded_result
 from tilepipe.lowering.history import run
 from tilepipe.lowering.pipeliner import outline_loops
-from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.lowering.scheduler.automatic import is_automatic
+from tilepipe.lowering.simplifying import simplify
 from tilepipe.targets.cce.handoffs import stagger
 from tilepipe.targets.cce.narrowing import SkipCasts
 from tilepipe.targets.cce.sums import keep_sums_in_cube, start_sums_from_zero
@@ -32,12 +29,7 @@ from tilepipe.targets.summary import note
 
 
 def prepare(module: ModuleOp, default_depth: int) -> None:
-    if not written_buffers(module):
-        raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
-    apply_pattern(FuseAddIntoProduct(), module)
-    apply_pattern(SkipCasts(), module)
-    run(dce, module)
-    apply_pattern(SplitLoadsFromBranches(), module)
+    simplify(module, SkipCasts())
     for branch in ops_of(module, scf.IfOp):
         _hoist_offsets(branch)
     for loop in pipelined_loops(module):

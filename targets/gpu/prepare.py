@@ -15,15 +15,13 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, enclosing, ops_of, yielded_for
 from tilepipe.dialects.verification import verify
-from tilepipe.errors import CapacityError, Error
+from tilepipe.errors import CapacityError
 from tilepipe.lowering import expansions
-from tilepipe.lowering.analysis.effects import written_buffers
-from tilepipe.lowering.branches import SplitLoadsFromBranches
 from tilepipe.lowering.division import ExpandRoundingDivision
 from tilepipe.lowering.folding import DropDeadGuards, DropEmptyLoops, FoldIndexArithmetic
 from tilepipe.lowering.pipeliner import outline_loops
-from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern
+from tilepipe.lowering.simplifying import simplify
 from tilepipe.targets.gpu.options import NUM_WARPS, check_warps
 from tilepipe.targets.gpu.padding import pad_tiles
 
@@ -36,11 +34,7 @@ _BAND_ROWS = 8
 
 
 def prepare(module: ModuleOp) -> None:
-    if not written_buffers(module):
-        raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
-    apply_pattern(FuseAddIntoProduct(), module)
-    dce(module)
-    apply_pattern(SplitLoadsFromBranches(), module)
+    simplify(module)
     outline_loops(module)
     for pattern in (
         expansions.ExpandTanh(),
