@@ -12,17 +12,16 @@ from xdsl.ir import Attribute, BlockArgument, Operation, SSAValue
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import INDEX, Index, constant_of
 from tilepipe.lowering.analysis.dataflow import evaluate
+from tilepipe.lowering.analysis.intervals import OPS, Interval, hull
 
 Form = Mapping[SSAValue | None, int]
 """A sum of multiples of values. The entry for None is the constant term."""
-Range = tuple[int, int]
-"""The lowest and the highest value."""
 
 _LINEAR = ("arith.addi", "arith.subi", "arith.muli")
 _MAX_TERMS, _MAX_SPLITS = 16, 4
 
 
-def range_of_type(type_: Attribute) -> Range:
+def range_of_type(type_: Attribute) -> Interval:
     if not isinstance(type_, IntegerType):
         return -(2**31), 2**31 - 1
     if type_.bitwidth == 1 or type_.signedness.data == Signedness.UNSIGNED:
@@ -54,12 +53,12 @@ def _inputs(value: SSAValue) -> Sequence[SSAValue]:
 
 class Ranges:
     def __init__(self) -> None:
-        self._known: dict[SSAValue, tuple[Form, Range]] = {}
+        self._known: dict[SSAValue, tuple[Form, Interval]] = {}
 
     def form(self, index: Index) -> Form:
         return combine({}, {None: index}) if isinstance(index, int) else self._facts(index)[0]
 
-    def __call__(self, index: Index) -> Range:
+    def __call__(self, index: Index) -> Interval:
         return (index, index) if isinstance(index, int) else self._facts(index)[1]
 
     def is_natural(self, index: Index) -> bool:
@@ -103,17 +102,17 @@ class Ranges:
         is_least = (_name(key) == "arith.minsi") == (form[key] > 0)
         return max(measure(form), min(cases) if is_least else max(cases))
 
-    def _facts(self, value: SSAValue) -> tuple[Form, Range]:
+    def _facts(self, value: SSAValue) -> tuple[Form, Interval]:
         return evaluate(value, self._known, _inputs, self._compute)
 
-    def _sum(self, form: Form) -> Range:
+    def _sum(self, form: Form) -> Interval:
         ends = [
             sorted(multiple * end for end in ((1, 1) if key is None else self(key)))
             for key, multiple in form.items()
         ]
         return sum(low for low, _ in ends), sum(high for _, high in ends)
 
-    def _compute(self, value: SSAValue) -> tuple[Form, Range]:
+    def _compute(self, value: SSAValue) -> tuple[Form, Interval]:
         if (constant := constant_of(value)) is not None and value.type == INDEX:
             return self.form(constant), (constant, constant)
         if _name(value) in _LINEAR and value.type == INDEX:
@@ -131,7 +130,7 @@ class Ranges:
         # Past this the ends say nothing, and a chain of products would make them huge.
         return {value: 1}, (max(low, -(2**70)), min(high, 2**70))
 
-    def _range(self, value: SSAValue, inputs: Sequence[Range]) -> Range:
+    def _range(self, value: SSAValue, inputs: Sequence[Interval]) -> Interval:
         whole = range_of_type(value.type)
         if isinstance(value, BlockArgument):
             if not inputs:
@@ -145,26 +144,12 @@ class Ranges:
                 return 0, whole[1]
             case "tile.cast", [(low, high)] if not tile.is_float(_inputs(value)[0]):
                 return (low, high) if whole[0] <= low and high <= whole[1] else whole
-            case "arith.addi", [a, b]:
-                return a[0] + b[0], a[1] + b[1]
-            case "arith.subi", [a, b]:
-                return a[0] - b[1], a[1] - b[0]
-            case "arith.muli", [a, b]:
-                products = [x * y for x in a for y in b]
-                return min(products), max(products)
-            case "arith.shli", [a, b]:
-                shifted = [x << min(max(y, 0), 64) for x in a for y in b]
-                return min(shifted), max(shifted)
-            case "arith.minsi", [a, b]:
-                return min(a[0], b[0]), min(a[1], b[1])
-            case "arith.maxsi", [a, b]:
-                return max(a[0], b[0]), max(a[1], b[1])
+            case name, [a, b] if name in (*_LINEAR, "arith.shli", "arith.minsi", "arith.maxsi"):
+                return OPS[name](a, b)
+            case "arith.floordivsi" | "arith.ceildivsi" as name, [a, b] if b[0] > 0:
+                return OPS[name](a, b)
             case "arith.select", [_, a, b]:
-                return min(a[0], b[0]), max(a[1], b[1])
-            case "arith.floordivsi" | "arith.ceildivsi", [a, b] if b[0] > 0:
-                up = _name(value) == "arith.ceildivsi"
-                quotients = [-(-x // y) if up else x // y for x in a for y in b]
-                return min(quotients), max(quotients)
+                return hull(a, b)
             case "arith.shrsi", [a, _]:
                 return min(a[0], 0), max(a[1], 0)
             case "arith.remui", [a, b] if b[0] > 0:

@@ -21,10 +21,10 @@ from tilepipe.dialects.builder import INDEX, constant_of
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import Error
-from tilepipe.runtime import intervals
+from tilepipe.lowering.analysis import intervals
+from tilepipe.lowering.analysis.intervals import EITHER, Interval, hull
 from tilepipe.runtime.arguments import Argument
 from tilepipe.runtime.arrays import Array
-from tilepipe.runtime.intervals import EITHER, Interval, hull
 
 Given = tuple[int, ...] | int | None
 """All that matters of an argument: a shape, an int, or nothing for a float."""
