@@ -97,11 +97,11 @@ def carry_more(loop: scf.ForOp, initial: Sequence[SSAValue]) -> scf.ForOp:
     return longer
 
 
-def inline_region(op: scf.ExecuteRegionOp) -> None:
+def inline_region(op: Operation) -> None:
     """Put the contents of a region of one block in its place."""
-    terminator = op.region.block.last_op
+    terminator = op.regions[0].block.last_op
     assert terminator is not None
     results = list(terminator.operands)
     Rewriter.erase_op(terminator)
-    Rewriter.inline_block(op.region.block, InsertPoint.before(op))
+    Rewriter.inline_block(op.regions[0].block, InsertPoint.before(op))
     Rewriter.replace_op(op, [], results)

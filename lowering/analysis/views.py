@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from xdsl.dialects import func, memref
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, NoneAttr
@@ -15,6 +15,8 @@ from tilepipe.dialects.queries import exits_of
 from tilepipe.lowering.analysis.effects import ALLOCATIONS, is_buffer
 from tilepipe.lowering.analysis.overlap import Footprint
 from tilepipe.lowering.analysis.spans import Span, SpanAnalysis, add, largest, multiply
+
+T = TypeVar("T")
 
 Root = SSAValue | str | None
 """An argument, an allocation, a ring's slot or a global's name. None could be any of them."""
@@ -129,7 +131,14 @@ def whole(buffer: SSAValue) -> Footprint:
     return tuple(None if size == DYNAMIC_INDEX else Span.below(size) for size in sizes)
 
 
-def _mixed(static: Sequence[int], dynamic: Sequence[SSAValue]) -> list[int | SSAValue]:
+def allocation_behind(view: SSAValue) -> SSAValue:
+    """Like `base_of`, but a slot stands for its whole ring."""
+    while isinstance(slot := (view := base_of(view)).owner, pipe.SlotOp):
+        view = slot.ring
+    return view
+
+
+def filled_in(static: Sequence[int], dynamic: Sequence[T]) -> list[int | T]:
     given = iter(dynamic)
     return [next(given) if entry == DYNAMIC_INDEX else entry for entry in static]
 
@@ -137,9 +146,9 @@ def _mixed(static: Sequence[int], dynamic: Sequence[SSAValue]) -> list[int | SSA
 def subview_entries(op: memref.SubviewOp) -> tuple[list[int | SSAValue], ...]:
     """A subview's offsets, sizes and strides."""
     return (
-        _mixed(op.static_offsets.get_values(), op.offsets),
-        _mixed(op.static_sizes.get_values(), op.sizes),
-        _mixed(op.static_strides.get_values(), op.strides),
+        filled_in(op.static_offsets.get_values(), op.offsets),
+        filled_in(op.static_sizes.get_values(), op.sizes),
+        filled_in(op.static_strides.get_values(), op.strides),
     )
 
 

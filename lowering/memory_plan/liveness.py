@@ -17,12 +17,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from xdsl.dialects import memref
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from tilepipe.dialects import pipe
 from tilepipe.dialects.locations import describe_value, place_of
 from tilepipe.errors import Error
-from tilepipe.lowering.analysis.views import base_of
+from tilepipe.lowering.analysis.views import allocation_behind
 from tilepipe.lowering.memory_plan.trace import Event, Name, Trace
 
 
@@ -216,17 +216,10 @@ def _widened(event: Event, origin: Event) -> Event:
 
 def _accessed_in(event: Event) -> Iterator[Name]:
     for frame, value in event.accessed:
-        yield frame, _ring_of(value)
+        yield frame, allocation_behind(value)  # One name keeps what is in flight small.
     for path in event.paths:
         for inner in path:
             yield from _accessed_in(inner)
-
-
-def _ring_of(view: SSAValue) -> SSAValue:
-    """One name for many views, which keeps what is in flight small."""
-    while isinstance(slot := (view := base_of(view)).owner, pipe.SlotOp):
-        view = slot.ring
-    return view
 
 
 def _either(states: list[_InFlight]) -> _InFlight:

@@ -23,6 +23,7 @@ from tilepipe.lowering.raising.affine import apply_map
 from tilepipe.lowering.raising.buffers import root_of
 from tilepipe.lowering.raising.refusals import refusal
 from tilepipe.lowering.raising.values import Values
+from tilepipe.lowering.rewriting import inline_region
 
 MAX_INLINED_OPS = 200_000
 
@@ -57,7 +58,7 @@ def normalise(function: func.FuncOp) -> None:
         )
         match op_name(op):
             case "scf.execute_region" | "memref.alloca_scope":
-                _inline(op)
+                inline_region(op)
             case "scf.forall":
                 _forall(builder, op)
             case "scf.for" | "pipe.block":
@@ -108,13 +109,6 @@ def inline_calls(function: func.FuncOp, callees: Mapping[str, func.FuncOp]) -> N
         region = scf.ExecuteRegionOp(call.result_types, body)
         region.location = call.location
         Rewriter.replace_op(call, region)
-
-
-def _inline(op: Operation) -> None:
-    *_, terminator = op.regions[0].block.ops
-    Rewriter.inline_block(op.regions[0].block, InsertPoint.before(op))
-    Rewriter.replace_op(op, [], terminator.operands)
-    Rewriter.erase_op(terminator)
 
 
 def _forward_memrefs(op: Any) -> None:

@@ -18,6 +18,7 @@ from tilepipe.dialects.locations import op_name, place_of
 from tilepipe.dialects.upstream import ATOMIC_KINDS
 from tilepipe.errors import Error
 from tilepipe.lowering.analysis.effects import is_buffer, written_buffers
+from tilepipe.lowering.analysis.views import filled_in
 from tilepipe.lowering.raising.affine import apply_map
 from tilepipe.lowering.raising.arithmetic import Arithmetic
 from tilepipe.lowering.raising.buffers import Buffer, Cell, root_of
@@ -27,7 +28,7 @@ from tilepipe.lowering.raising.refusals import refusal
 from tilepipe.lowering.raising.structure import Structure
 from tilepipe.lowering.raising.structured import TileForm, limits_of
 from tilepipe.lowering.raising.values import MAX_ELEMENTS, NoTileFormError, Values
-from tilepipe.lowering.raising.views import ALIASES, Axis, View, box_of, filled_in, surviving_axes
+from tilepipe.lowering.raising.views import ALIASES, Axis, View, box_of, surviving_axes
 
 _LARGEST_WHOLE = 1 << 14
 _PIECES = (1, 2048, 64, 64, 16)

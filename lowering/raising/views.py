@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import DYNAMIC_INDEX
 from xdsl.ir import SSAValue
 
 from tilepipe.dialects import tile
 from tilepipe.dialects.builder import FoldingBuilder, Index, constant_of
+from tilepipe.lowering.analysis.views import subview_entries
 from tilepipe.lowering.raising.refusals import refusal
 
 ALIASES = (memref.CastOp, memref.MemorySpaceCastOp, memref.AssumeAlignmentOp)
@@ -64,17 +63,8 @@ class View:
         return self.part(builder, [Axis(index, 1) for index in indices])
 
 
-def filled_in(static: Sequence[int], dynamic: Sequence[Any]) -> list[Any]:
-    given = iter(dynamic)
-    return [next(given) if entry == DYNAMIC_INDEX else entry for entry in static]
-
-
 def box_of(op: memref.SubviewOp) -> list[Axis]:
-    lists = (
-        filled_in(op.static_offsets.get_values(), op.offsets),
-        filled_in(op.static_sizes.get_values(), op.sizes),
-        filled_in(op.static_strides.get_values(), op.strides),
-    )
+    lists = subview_entries(op)
     if {len(entries) for entries in lists} != {len(tile.shape_of(op.source))}:
         raise refusal(op, "it does not match its source", "give each axis an offset, size and step")
     return [Axis(*entries) for entries in zip(*lists)]
