@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from xdsl.dialects import memref, scf
-from xdsl.dialects.builtin import MemRefType, StringAttr
 from xdsl.ir import Operation, OpResult, SSAValue, Use
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -73,9 +72,7 @@ class _StageLoad(RewritePattern):
         rank = len(load.offsets)
         flipped = len(load.window) == 2 and tile.ArrayFacts.of(load.array).unit_axis == rank - 2
         shape = load.window[::-1] if flipped else load.window
-        type_ = MemRefType(
-            tile.element_of(load.tile), shape, memory_space=StringAttr(self._scopes[load])
-        )
+        type_ = tile.buffer_type(tile.element_of(load.tile), shape, self._scopes[load])
         builder = FoldingBuilder(InsertPoint.before(holder_of(load)), load.location)
         name = load.tile.name_hint or f"{load.array.name_hint or 'array'}_tile"
         buffer = builder.result(memref.AllocOp([], [], type_), name)

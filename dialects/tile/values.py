@@ -83,6 +83,10 @@ def reshaped(value: SSAValue, shape: Sequence[int]) -> Attribute:
     return TensorType(element_of(value), shape)
 
 
+def buffer_type(element: Attribute, shape: Sequence[int], scope: str) -> MemRefType[Attribute]:
+    return MemRefType(element, shape, memory_space=StringAttr(scope))
+
+
 def scope_of(buffer: SSAValue) -> str | None:
     space = buffer.type.memory_space if isinstance(buffer.type, MemRefType) else None
     return space.data if isinstance(space, StringAttr) else None

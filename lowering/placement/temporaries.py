@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import MemRefType, StringAttr
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -29,9 +29,7 @@ class Temporaries:
         it is needed exactly while `like` is being written."""
         if mirrors and issuer_of(user) and (twin := self._twin(like, scope)) is not None:
             return twin
-        type_ = MemRefType(
-            tile.element_of(like), tile.shape_of(like), memory_space=StringAttr(scope)
-        )
+        type_ = tile.buffer_type(tile.element_of(like), tile.shape_of(like), scope)
         self._waiting.append(allocation := memref.AllocOp([], [], type_))
         allocation.location = user.location
         allocation.memref.name_hint = _name(like, scope)

@@ -15,8 +15,6 @@ from xdsl.dialects.builtin import (
     FixedBitwidthType,
     FloatAttr,
     IntegerAttr,
-    MemRefType,
-    StringAttr,
     UnitAttr,
     i64,
 )
@@ -139,7 +137,7 @@ class Buffers:
         padded = cce.padded(room or shape, bytes_of(element), scope)
         if scope == cce.L0C and not isinstance(element, AnyFloat):
             padded = (padded[0], cce.round_up(padded[1], cce.BLOCK))  # As wide as a factor.
-        type_ = MemRefType(element, padded, memory_space=StringAttr(scope))
+        type_ = tile.buffer_type(element, padded, scope)
         with self.builder.at(InsertPoint.at_start(frame.body)):
             value = self.builder.result(memref.AllocOp([], [], type_), name or self.name or "tile")
         return Buffer(value, shape, frame)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from xdsl.dialects import func, memref, scf
-from xdsl.dialects.builtin import MemRefType, StringAttr
+from xdsl.dialects.builtin import StringAttr
 from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -65,7 +65,7 @@ def hand_over_scalars(function: Operation) -> None:
             builder = FoldingBuilder(InsertPoint.before(load), load.location)
             element, shape = tile.element_of(load.memref), tile.shape_of(load.memref)
             padded = cce.padded(shape, tile.element_bytes(load.memref), cce.GM)
-            type_ = MemRefType(element, padded, memory_space=StringAttr(cce.GM))
+            type_ = tile.buffer_type(element, padded, cce.GM)
             handed = builder.result(memref.AllocOp([], [], type_), "scalar_handed")
             builder.insert(cce.StoreOp(handed, [builder.value(0)] * len(shape), load.memref))
             load.operands[0] = handed

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 
 from xdsl.dialects import memref, scf
-from xdsl.dialects.builtin import IntegerAttr, MemRefType, StringAttr, i64
+from xdsl.dialects.builtin import IntegerAttr, MemRefType, i64
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -80,7 +80,7 @@ class _Rings:
     def slot(self, builder: FoldingBuilder, like: SSAValue, scope: str, turn: SSAValue) -> SSAValue:
         shape = tile.shape_of(like)
         padded = cce.padded(shape, tile.element_bytes(like), scope)
-        type_ = MemRefType(tile.element_of(like), (2, *padded), memory_space=StringAttr(scope))
+        type_ = tile.buffer_type(tile.element_of(like), (2, *padded), scope)
         if type_ not in self._rings:
             allocation = memref.AllocOp([], [], type_)
             allocation.attributes[vdev.OFFSET] = IntegerAttr(0, i64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from xdsl.dialects import memref, scf
-from xdsl.dialects.builtin import IntegerAttr, MemRefType, StringAttr, f32, i64
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, f32, i64
 from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -111,7 +111,7 @@ def keep_small_factors(root: Operation, warps: int) -> None:
 def buffer_holding(
     builder: FoldingBuilder, value: SSAValue, scope: str, name: str | None
 ) -> SSAValue:
-    type_ = MemRefType(tile.element_of(value), tile.shape_of(value), memory_space=StringAttr(scope))
+    type_ = tile.buffer_type(tile.element_of(value), tile.shape_of(value), scope)
     buffer = builder.result(memref.AllocOp([], [], type_), name)
     builder.insert(tile.WriteOp(value, buffer))
     return buffer

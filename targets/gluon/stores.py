@@ -6,7 +6,6 @@ In a loop the store stays in flight while the next tile is computed.
 from __future__ import annotations
 
 from xdsl.dialects import func, memref, scf
-from xdsl.dialects.builtin import MemRefType, StringAttr
 from xdsl.ir import Block, Operation, Region
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -67,9 +66,7 @@ def store_by_tma(function: func.FuncOp) -> None:
 def _copy_out(store: tile.StoreOp, loops: list[scf.ForOp]) -> None:
     outermost: Operation = loops[-1] if loops else store
     builder = FoldingBuilder(InsertPoint.before(outermost), store.location)
-    type_ = MemRefType(
-        tile.element_of(store.tile), store.window, memory_space=StringAttr(tile.SHARED)
-    )
+    type_ = tile.buffer_type(tile.element_of(store.tile), store.window, tile.SHARED)
     buffer = builder.result(memref.AllocOp([], [], type_), f"{store.array.name_hint}_tile")
     copy = tile.CopyOutOp(buffer, store.array, store.offsets)
     copy.location = store.location
