@@ -131,7 +131,7 @@ def _draw_bar(canvas: Canvas, bar: Bar, x: float, width: float, height: float) -
     if lines and svg.text_width(lines[0], size) > width + 2:
         lines = [text for text in bar.labels if svg.text_width(text, size) <= width + 2][:1]
         name = bar.labels[0].removesuffix(f" {bar.labels[-1]}")
-        if is_tall and lines == [bar.labels[-1]] and width >= 12:
+        if is_tall and lines == [bar.labels[-1]] and name != bar.labels[0] and width >= 12:
             size, lines = 10, [_abridged(name, width), *lines]
     for number, line in enumerate(lines):
         middle = y + height / 2 + 11 * (number - (len(lines) - 1) / 2)

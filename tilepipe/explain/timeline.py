@@ -173,7 +173,8 @@ def chart_of_run(run: Any) -> Chart:
     for event in events[:_MAX_EVENTS]:
         tip = f"{event.op}, line {event.line}: {event.start:,.0f} to {event.end:,.0f}"
         kind, number = (Kind.WAIT, 0) if event.is_wait else (Kind.WORK, kinds.index(event.op))
-        labels = [] if event.is_wait else [event.op.rpartition(".")[2]]
+        name = event.op.rpartition(".")[2]
+        labels = [] if event.is_wait else [name, name[:4]]
         lanes[event.pipe].append(Bar(kind, event.start, min(event.end, end), number, labels, tip))
     return Chart(
         [
