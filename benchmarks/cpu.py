@@ -3,7 +3,8 @@
     python -m benchmarks.cpu [--threads N ...] [--seconds S] [GROUP ...]
 
 The contestants of a row take turns, and each figure is the best of its runs. Every result is
-compared with the peer's. The rows against torch need torch.
+compared with the peer's. One thread, and compiling, are timed in CPU time; more threads need an
+otherwise idle machine. The rows against torch need torch.
 """
 
 import argparse
@@ -34,15 +35,17 @@ def normal(*shape):
 
 def race(contestants, options):
     best, end = [np.inf] * len(contestants), time.perf_counter() + options.seconds
+    clock = time.thread_time if options.threads == [1] else time.perf_counter
     rounds = 0
     while rounds < 3 or time.perf_counter() < end:
         for number, contestant in enumerate(contestants):
             if options.threads != [1]:
                 time.sleep(_SETTLE_SECONDS)
             turn_ends = time.perf_counter() + 0.02
-            while (start := time.perf_counter()) < turn_ends:
+            while time.perf_counter() < turn_ends:
+                start = clock()
                 contestant()
-                best[number] = min(best[number], time.perf_counter() - start)
+                best[number] = min(best[number], clock() - start)
         rounds += 1
     return best
 
@@ -117,13 +120,13 @@ def rows(options):
 
 _COMPILE = """
 import time, numpy as np
-start = time.perf_counter()
+start = time.process_time()
 from examples.matmul import matmul
 arrays = np.zeros((3, 128, 128), np.float32)
 matmul(*arrays)
-middle = time.perf_counter()
+middle = time.process_time()
 matmul(*arrays, depth=4)
-print(middle - start, time.perf_counter() - middle)
+print(middle - start, time.process_time() - middle)
 """
 
 

@@ -102,7 +102,12 @@ class Nests:
         for point in self.points(shape, {axis}):
             first = Run(point, axis, piece)
             inside = self._inside(first, shape[axis] // piece * piece, [source])
-            self._move_rest(first, inside, shape[axis], source, target)
+            for is_outside in self._code.either(source.room(first) < 1):
+                if is_outside:
+                    for run in self.along(point, axis, shape[axis]):
+                        target.store(run, source.fill.splat(run.lanes))
+                else:
+                    self._move_rest(first, inside, shape[axis], source, target)
 
     def _move_rest(
         self, first: Run, start: Index, size: int, source: Source, target: View | Window

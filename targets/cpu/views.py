@@ -180,7 +180,11 @@ class Window:
         if run.is_inside:
             return self.view.load(run)
         if self.has_masks and run.lanes > 1:
-            return self.view.load_where(run, self._mask(run), self.fill)
+            # A page that is not mapped is slow to load from, even with every lane masked off.
+            nowhere = self.fill.code.allocate("i8")
+            start = self.view.address(run.start).unless(self.room(run) < 1, nowhere)
+            origin = run._replace(start=(0,) * len(run.start))
+            return replace(self.view, start=start).load_where(origin, self._mask(run), self.fill)
         loaded = Variable(self.fill.splat(run.lanes))
         for is_inside in self.fill.code.either(self._holds_run(run)):
             if is_inside:
