@@ -111,6 +111,7 @@ def _tagged(name: str, candidates: list[str]) -> Resolved:
         # People leave out the vendor, which throws off a search for the nearest name.
         tail = name.lower().rpartition("/")[2]
         ending = [known for known in candidates if known.endswith((f"/{tail}", f"-{tail}"))]
+        ending += {"cpu": ["llvm"], "gpu": ["cuda"], "ascend": ["cce"]}.get(name, [])
         hint = f"did you mean {ending[0]!r}?" if ending else suggestion(name, candidates)
         if hint.startswith("choose"):
             hint = "`tilepipe targets` lists them"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tilepipe.errors import Error
+from tilepipe.errors import Error, RaceError
 from tilepipe.targets.target import Target, architecture
 
 if TYPE_CHECKING:
@@ -152,12 +152,23 @@ class CompiledKernel:
 
     def _simulate(self, arguments: Mapping[str, Argument], source: str | None = None) -> Any:
         from tilepipe.runtime.arrays import Array
-        from tilepipe.sim.ir.interpreter import check_indices
+        from tilepipe.sim.ir.interpreter import check_indices, run
 
         variant = self._dispatcher.variant_for(arguments) if source is None else self._variant
         values = {k: v.as_numpy() if isinstance(v, Array) else v for k, v in arguments.items()}
         check_indices(self._request.module, list(values.values()))
-        return variant.simulate(values, source)
+        try:
+            return variant.simulate(values, source)
+        except RaceError:
+            if source is None:  # A fault in the kernel as it is written is better told at its line.
+                arrays = [v.copy() if hasattr(v, "copy") else v for v in values.values()]
+                try:
+                    run(self._request.module, *arrays)
+                except RaceError as own:
+                    raise own from None
+                except Error:
+                    pass
+            raise
 
     def _accept(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Argument]:
         return self._dispatcher.accept(args, named)

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tilepipe.compiled import CompiledKernel
 from tilepipe.errors import Error, suggestion
@@ -120,6 +120,17 @@ class Kernel:
         new._reschedulings += (copy.deepcopy(steps),)
         return new
 
+    def __getitem__(self, grid: object) -> NoReturn:
+        raise Error(
+            f"a kernel names its own grid, with tp.grid; call {self.__name__}(...) directly"
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            way_out = "; compile it first" * (name[0] != "_" and hasattr(CompiledKernel, name))
+            raise AttributeError(f"a kernel's definition has no {name!r}{way_out}")
+
     def __call__(
         self, *args: Any, target: Any = None, backend: str | None = None, **keywords: Any
     ) -> None:
@@ -178,6 +189,10 @@ class Kernel:
         options = {k: own.pop(k, None) for k in ("num_warps", *_FLAGS) if k not in parameters}
         for name in own.keys() - parameters.keys():
             hint = suggestion(name, [*parameters, *options, *_OPTIONS])
+            if name in ("depth", "num_stages") and "depth" not in parameters:
+                hint = f"use {self.__name__}.reschedule(depth=...)"
+            elif name == "num_stages":
+                hint = "use depth"
             raise Error(f"{self.__name__} got an unexpected keyword argument {name!r}; {hint}")
         try:
             bound = self._signature.bind(*args, **own)

@@ -6,7 +6,7 @@ import builtins
 import math
 from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,6 +96,9 @@ class NdArray(Resident):
                 f"a slice of offset {offset} and size {size} does not fit in {len(self)} rows"
             )
         return self._view(start, (rows, *self._shape[1:]))
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise Error("a runtime's array is changed by commands; use array[start:stop].write(values)")
 
     def __getitem__(self, index: int | builtins.slice) -> NdArray:
         """`array[start:stop]` or `array[row]`, as a view."""

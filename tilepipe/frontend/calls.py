@@ -154,11 +154,15 @@ class CallEvaluator(ExpressionEvaluator):
         return self.inline(source.definition, scope)
 
 
+_ELSEWHERE = {"num_stages": "use depth=", "virtual_threads": "virtual threads go on tp.grid"}
+
+
 def bind(name: str, signature: Signature, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise Error(f"{name}: {error}") from None
+        hint = "".join(f"; {_ELSEWHERE[key]}" for key in kwargs if key in _ELSEWHERE)
+        raise Error(f"{name}: {error}{hint}") from None
     bound.apply_defaults()
     return dict(bound.arguments)
 

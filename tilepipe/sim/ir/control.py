@@ -63,8 +63,9 @@ def _parallel(machine: Machine, op: Any, *operands: int) -> None:
 
 @means("tile.grid")
 def _grid(machine: Machine, op: Any, *extents: int) -> None:
-    for point in itertools.product(*map(range, extents)):
+    for machine.memory.block, point in enumerate(itertools.product(*map(range, extents)), 1):
         machine.run(op.body, point)
+    machine.memory.block = 0
 
 
 @means("scf.while")

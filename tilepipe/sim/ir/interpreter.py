@@ -16,6 +16,7 @@ from tilepipe.dialects.tile import element_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import Error, suggestion
 from tilepipe.sim.ir import arithmetic, buffers, control, linalg, pipes, tiles, upstream
+from tilepipe.sim.ir.blocks import Visitors
 from tilepipe.sim.ir.bounds import BoundingMachine
 from tilepipe.sim.ir.machine import Machine, numpy_type
 from tilepipe.sim.ir.memory import Storage, View
@@ -23,6 +24,8 @@ from tilepipe.sim.ir.scalars import ScalarMachine
 
 # Importing them fills the table of ops.
 _DIALECTS = (arithmetic, buffers, control, linalg, pipes, tiles, upstream)
+
+_READERS = ("tile.load", "tile.copy", "memref.load", "memref.dim")
 
 
 def functions_of(module: ModuleOp) -> dict[str, func.FuncOp]:
@@ -60,6 +63,9 @@ def run_verified(
             f"@{name} takes {len(callee.args)} arguments, not {len(arguments)}", place_of(callee)
         )
     values = list(map(_bind, callee.args, arguments))
+    for parameter, view in zip(callee.args, values):
+        if isinstance(view, View) and any(u.operation.name not in _READERS for u in parameter.uses):
+            view.storage.visitors = Visitors(view.storage.name, view.storage.data.size)
     machine = Machine(module, max_steps)
     try:
         with np.errstate(all="ignore"):

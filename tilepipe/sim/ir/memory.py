@@ -18,6 +18,7 @@ from xdsl.ir import Operation
 
 from tilepipe.dialects.locations import describe_op, place_of
 from tilepipe.errors import Access, Error, Race, RaceError
+from tilepipe.sim.ir.blocks import Visitors
 
 Cells = NDArray[np.intp] | int
 """Positions in a storage."""
@@ -40,6 +41,8 @@ class Storage:
         """For each cell, the iteration whose ring slot it was written through."""
         self.open: list[OpenAccess] = []
         self.is_freed = self.is_changed = False
+        self.visitors: Visitors | None = None
+        """Kept for an argument that blocks may write."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +118,8 @@ class Memory:
     def __init__(self, op: Operation) -> None:
         self.op = op
         self.job: Job | None = None
+        self.block = 0
+        """The number, from 1, of the grid's block that is running."""
 
     @contextmanager
     def issuing(self, job: Job) -> Iterator[None]:
@@ -158,6 +163,9 @@ class Memory:
     def _order(self, storage: Storage, cells: Cells, writes: bool, in_order: bool) -> None:
         if storage.is_freed:
             raise RaceError(f"use of {storage.name} after it is freed")
+        if self.block and storage.visitors is not None:
+            kind = "added to" if "atomic" in self.op.name else "written" if writes else "read"
+            storage.visitors.visit(cells, self.block, kind)
         job = self.job
         for other in storage.open:
             ordered = job is not None and (

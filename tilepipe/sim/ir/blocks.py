@@ -1,0 +1,38 @@
+"""Finds races between the blocks of a grid, which run in any order."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from tilepipe.errors import RaceError
+
+_SEVERAL = -1
+_CONFLICTS = {
+    "read": ("written", "added to"),
+    "written": ("written", "added to", "read"),
+    "added to": ("written", "read"),
+}
+_ACTIONS = {"read": "read of", "written": "write to", "added to": "atomic add to"}
+
+
+class Visitors:
+    """For each element of one array and each kind of access: the block, from 1, that made one."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name = name
+        self._blocks: dict[str, Any] = defaultdict(lambda: np.zeros(size, np.int32))
+
+    def visit(self, cells: Any, block: int, kind: str) -> None:
+        for earlier in _CONFLICTS[kind]:
+            seen = self._blocks[earlier][cells] if earlier in self._blocks else 0
+            if np.any((seen != 0) & (seen != block)):
+                raise RaceError(
+                    f"{_ACTIONS[kind]} an element of {self._name} that another block has "
+                    f"{earlier}; blocks run in any order, so give each its own elements, or sum "
+                    "with tp.atomic_add"
+                )
+        seen = self._blocks[kind][cells]
+        self._blocks[kind][cells] = np.where((seen == 0) | (seen == block), block, _SEVERAL)
