@@ -37,12 +37,12 @@ from tilepipe.targets.target import Target
 
 if TYPE_CHECKING:
     from tilepipe.autotuning import autotune
-    from tilepipe.explain.comparison import compare
     from tilepipe.devices.hazards import RaceWarning
     from tilepipe.devices.ndarray import NdArray
     from tilepipe.devices.queues import Event, Queue
     from tilepipe.devices.runtime import Runtime
     from tilepipe.devices.streaming import stream
+    from tilepipe.explain.comparison import compare
     from tilepipe.importing import compile as compile
     from tilepipe.targets.kinds import TargetKind
     from tilepipe.targets.tags import list_tags, register_tag
@@ -59,8 +59,6 @@ bfloat16: Any
 
 # `abs` and `compile` are public too, but a star import must not hide Python's own.
 __all__ = [
-    "autotune",
-    "compare",
     "CapacityError",
     "CompiledKernel",
     "Error",
@@ -78,8 +76,10 @@ __all__ = [
     "VirtualDevice",
     "arange",
     "atomic_add",
+    "autotune",
     "bfloat16",
     "cdiv",
+    "compare",
     "cumsum",
     "exp",
     "exp2",

@@ -160,9 +160,9 @@ def test_what_triton_allocates_is_held_to_the_limit_too():
 
 def test_an_open_depth_shrinks_until_it_fits():
     arrays = matrices(64, 64, 64)
-    assert "depth 3" in matmul.compile(*arrays, target=H100, **SMALL, depth=None).explain()
+    assert "depth 6" in matmul.compile(*arrays, target=H100, **SMALL, depth=None).explain()
     k = matmul.compile(*arrays, target=H100, bm=64, bn=128, bk=256, depth=None)
-    assert "depth 2" in k.explain()
+    assert "ring x: 3 x" in k.explain() and "ring y: 2 x" in k.explain()
     assert_multiplies(k, *arrays)
 
 

@@ -131,7 +131,7 @@ def test_a_ring_that_is_consistently_too_short_is_caught(target):
 
 def test_a_refill_needs_the_barrier_after_the_wgmma_wait():
     k = compile_small(H100, np.float16, 64, 3)
-    source = re.sub(r"(mma_wait\(1.*\n\s*)barrier\(\)", r"\1pass", k.source)
+    source = re.sub(r"(mma_wait\(1(?s:.*?))barrier\(\)", r"\1pass", k.source, count=1)
     with pytest.raises(tp.RaceError, match="other warps"):
         k.simulate(*matrices(64, 32, 128), source=source)
 

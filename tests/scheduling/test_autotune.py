@@ -266,3 +266,18 @@ print(tuning.method, [(t.config["rows"], t.seconds) for t in tuning.trials], x.a
 def test_spearman():
     assert spearman([1, 2, 3], [30, 20, 10]) == pytest.approx(-1)
     assert spearman([1, 2, 3, 4], [1, 1, 5, 900]) == pytest.approx(0.9**0.5)
+
+
+@tp.kernel
+def scaled_groups(x, scales, out, *, group=32):
+    for i in tp.grid(tp.cdiv(x.shape[0], group)):
+        tp.store(out, i * group, tp.load(x, i * group, group) * tp.load(scales, i, 1))
+
+
+def test_the_best_is_confirmed_even_if_modelled_cached_or_tuned_on_placeholders():
+    arrays = [np.zeros(size, np.float32) for size in (4096, 128, 4096)]
+    for _ in range(2):
+        space = {"group": [32, 1024]}
+        tuning = tp.autotune(scaled_groups, *arrays, space=space, method="modelled")
+        assert tuning.config == {"group": 32} and tuning.trials[1].pruned_as == "differs"
+    assert not any(array.any() for array in arrays)

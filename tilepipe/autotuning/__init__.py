@@ -40,7 +40,7 @@ _TRIALS_LISTED = 12
 
 
 def autotune(
-    kernel: Kernel,
+    kernel: Kernel | None = None,
     /,
     *args: Any,
     space: Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]] | None = None,
@@ -59,12 +59,15 @@ def autotune(
     the kernel's tiles, depth and warps. `executor` compiles the candidates.
 
     Times are "measured" if the arrays are on a device that runs the target's code. Otherwise they
-    are "simulated" or "modelled"; `method` asks for one of the three. With `check`, a candidate
-    that runs must give the results of the kernel's defaults. With `resume`, verdicts in the disk
+    are "simulated" or "modelled"; `method` asks for one of the three. With `check`, the best
+    must give the results of the kernel's defaults. With `resume`, verdicts in the disk
     cache are used again.
     """
     if not isinstance(kernel, Kernel):
-        raise Error(f"tp.autotune takes a @tp.kernel and then its arguments, not {kernel!r:.80}")
+        raise Error(
+            f"tp.autotune takes a @tp.kernel and then its arguments, not {kernel!r:.80}; it is "
+            "no decorator, so write best = tp.autotune(kernel, a, b, ...)"
+        )
     if executor is not None and not callable(getattr(executor, "submit", None)):
         raise Error(f"`executor` is a concurrent.futures.Executor, not {executor!r:.80}")
     choices, fixed = split_keywords(keywords)
@@ -132,7 +135,7 @@ class _Family:
         own = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         for name in (name for config in (fixed, *configs) for name in config):
             if name not in own and name not in _OPTIONS:
-                hint = suggestion(str(name), [*own, *_OPTIONS])
+                hint = suggestion(str(name), {*own, *_OPTIONS})
                 raise Error(f"{kernel.__name__} has no constant {name!r}; {hint}")
         for name in (name for config in configs for name in config):
             if name in fixed:

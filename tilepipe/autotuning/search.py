@@ -6,7 +6,7 @@ import hashlib
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import tilepipe
 from tilepipe.autotuning import jobs
 from tilepipe.autotuning.benches import Bench, CudaBench, difference
+from tilepipe.autotuning.confirming import results_on_cpu
 from tilepipe.autotuning.progress import Progress
 from tilepipe.autotuning.results import DIFFERS, MEASURED, MODELLED, SIMULATED, Verdict
 from tilepipe.compiled import CompiledKernel
@@ -99,6 +100,36 @@ class Search:
                 future.cancel()
         for candidate in progress.over([c for c in pending if c.verdict is None], "timed"):
             self._measure(candidate)
+        self._confirm_best(candidates)
+
+    def _confirm_best(self, candidates: Sequence[Candidate]) -> None:
+        """A modelled candidate has not run, and a remembered one ran on other data."""
+        timed = [(c.verdict.seconds, c) for c in candidates if c.verdict is not None]
+        for _, candidate in sorted(((s, c) for s, c in timed if s is not None), key=lambda t: t[0]):
+            if not self.references or candidate is self.references[0]:
+                return
+            try:
+                verdict = self._fresh_verdict(candidate)
+            except Error as error:
+                verdict = jobs.refusal(error)
+            if verdict is None:
+                return
+            candidate.verdict = verdict
+
+    def _fresh_verdict(self, candidate: Candidate) -> Verdict | None:
+        if all(array.device == "cpu" for array in arrays_among(self.arguments).values()):
+            outputs = results_on_cpu(candidate.request, self.arguments, self.written)
+            return self._unless_it_differs(outputs, self._expected_on_cpu)
+        if self.method == MEASURED and candidate.is_cached:
+            return self._unless_it_differs(self._bench.run(self._launcher(candidate)))
+        return None
+
+    @cached_property
+    def _expected_on_cpu(self) -> Sequence[Any]:
+        for reference in self.references:
+            with suppress(Error):
+                return results_on_cpu(reference.request, self.arguments, self.written)
+        return ()
 
     @cached_property
     def facts(self) -> tuple[ArrayFacts, ...]:
@@ -158,8 +189,13 @@ class Search:
                     continue
         return ()
 
-    def _unless_it_differs(self, outputs: Sequence[Any]) -> Verdict | None:
-        text = difference(self.written, outputs, self._expected, _TOLERANCE) if outputs else None
+    def _unless_it_differs(
+        self, outputs: Sequence[Any], expected: Sequence[Any] | None = None
+    ) -> Verdict | None:
+        if not outputs:
+            return None
+        wanted = self._expected if expected is None else expected
+        text = difference(self.written, outputs, wanted, _TOLERANCE)
         return None if text is None else Verdict(None, DIFFERS, text)
 
     def _decide(self, candidate: Candidate, verdict: Verdict) -> None:

@@ -118,6 +118,7 @@ def _by_logarithm(emit: Emitter, base: Operand, exponent: Operand) -> Operand:
     result = emit.apply("exp", emit.apply("*", exponent, emit.apply("log", size)))
     result = emit.select(emit.compare("==", size, 1.0), 1.0, result)
     sign = emit.select(is_whole(emit.apply("*", exponent, 0.5)), 1.0, -1.0)
-    signed = emit.apply("*", result, emit.select(is_whole(exponent), sign, math.nan))
+    fractional = emit.select(emit.compare("==", size, math.inf), 1.0, math.nan)
+    signed = emit.apply("*", result, emit.select(is_whole(exponent), sign, fractional))
     result = emit.select(emit.compare("<", base, 0.0), signed, result)
     return emit.select(emit.compare("==", exponent, 0.0), 1.0, result)

@@ -1,0 +1,47 @@
+"""Runs a kernel's meaning on this CPU, so that a search for any target can compare results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilepipe.compiled import CompiledKernel
+from tilepipe.compiler import Request
+from tilepipe.errors import Error
+from tilepipe.options import Options
+from tilepipe.runtime.arguments import Argument, describe_argument
+from tilepipe.runtime.arrays import Array
+from tilepipe.runtime.dispatch import relevant_facts
+from tilepipe.sim import run
+from tilepipe.targets.target import Target
+
+
+def results_on_cpu(
+    request: Request, arguments: Mapping[str, Argument], written: Sequence[str]
+) -> list[Any]:
+    """What the kernel leaves in copies of the `written` arrays."""
+    values = {name: _telling(value) for name, value in arguments.items()}
+    cpu = Target("llvm")
+    try:
+        native = Request.of(request.module.clone(), request.types, cpu, Options())
+        described = {name: describe_argument(name, value) for name, value in values.items()}
+        variant, _ = native.build_quietly(relevant_facts(cpu, described))
+    except Error:  # It may name a memory that only its own target has.
+        run(request.module, *values.values())
+    else:
+        CompiledKernel(native, variant)(*values.values())
+    return [values[name] for name in written]
+
+
+def _telling(argument: Argument) -> Any:
+    """A copy. Floats that are only placeholders would hide a difference, so they become random."""
+    if not isinstance(argument, Array):
+        return argument
+    array = argument.as_numpy().copy()
+    if array.size and array.dtype.kind not in "biu":
+        wide = array.astype(np.float32)
+        if np.isnan(wide).any() or (wide == wide.flat[0]).all():
+            array[...] = np.random.default_rng(array.size).random(array.shape, np.float32)
+    return array
