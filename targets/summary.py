@@ -33,7 +33,7 @@ def note_of(op: Operation) -> str:
 
 def where(op: Operation) -> str:
     place = place_of(op)
-    return f"{Path(place.file).name}:{place.line}" if place else "an unknown line"
+    return Path(str(place)).name if place else "an unknown line"
 
 
 def size_in_bytes(buffer: SSAValue) -> int:

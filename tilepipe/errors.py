@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import difflib
 import linecache
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from xdsl.utils.exceptions import DiagnosticException
+
+
+def shown_name(file: str) -> str:
+    """A notebook's cell goes by its prompt, such as `In[3]`, and not by its temporary file."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    return label[1] if label else file
 
 
 @dataclass(frozen=True)
@@ -21,7 +29,7 @@ class Place:
     width: int = 1
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{shown_name(self.file)}:{self.line}"
 
     def excerpt(self) -> str:
         """The source line with a caret under this place, or nothing if the file is gone."""
@@ -94,6 +102,9 @@ class DrawnError(Error):
         from tilepipe.explain.faults import Fault
 
         return Fault(self)
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(f"{type(self).__name__}: {self._view()}")
 
     def _repr_html_(self) -> str:
         return str(self._view()._repr_html_())

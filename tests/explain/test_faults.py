@@ -138,3 +138,28 @@ def test_the_readmes_picture_is_current(tmp_path):
     command = ["explain", str(ROOT / "examples/matmul.py"), "--target", H100, "-o", str(picture)]
     assert main(command) == 0
     assert picture.read_text() == (ROOT / "docs/matmul.svg").read_text()
+
+
+def test_a_cell_goes_by_its_prompt(tmp_path):
+    pytest.importorskip("IPython")
+    cell = """
+import numpy as np, tilepipe as tp
+@tp.kernel
+def copy(a, c):
+    for i in tp.pipeline(4, depth=2):
+        row = tp.load(a, i * 8, 8)
+        tp.store(c, i * 8, row)
+k = copy.compile(*np.ones((2, 32), "f4"), target="huawei/ascend-910b")
+print(k.explain(brief=True))
+try:
+    k.reschedule(row=(1, 1))
+except tp.ScheduleError as error:
+    display(error)
+"""
+    code = f"""
+from IPython.core.interactiveshell import InteractiveShell
+InteractiveShell.instance().run_cell({cell!r}, store_history=True)
+"""
+    shown = run_command([sys.executable, "-c", code], env={"IPYTHONDIR": str(tmp_path)}).stdout
+    assert "pipeline at In[1]:" in shown and "ScheduleError: In[1]:" in shown, shown
+    assert "ipython-input" not in shown

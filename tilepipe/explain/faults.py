@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilepipe.errors import Access, Error, Place, Race, Reversal
+from tilepipe.errors import Access, Error, Place, Race, Reversal, shown_name
 from tilepipe.explain import svg
 from tilepipe.explain.markup import escape, figure, folded, fragment, one_line, preformatted
 from tilepipe.explain.svg import ALARM, FAINT, INK, MARGIN, ON_COLOUR, PANEL, WIDTH, Canvas
@@ -227,7 +227,8 @@ def _draw_source(canvas: Canvas, file: str, marked: set[int]) -> None:
     shown = sorted({line + shift for line in marked for shift in range(-2, 3)})
     lines = {number: text for number in shown if (text := linecache.getline(file, number))}
     if lines:
-        canvas.heading("The emitted code" if file.startswith("<emitted") else Path(file).name)
+        is_emitted = file.startswith("<emitted")
+        canvas.heading("The emitted code" if is_emitted else Path(shown_name(file)).name)
         canvas.y += 4
     for number, text in lines.items():
         if number - 1 not in lines and number > min(lines):
