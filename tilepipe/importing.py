@@ -40,24 +40,29 @@ def compile(
     warp_specialize: bool = False,
     function: str | None = None,
 ) -> CompiledKernel:
-    """Compile a function in upstream dialects, given as an xDSL module, as text or by its path.
+    """Compile a function in upstream dialects or cce ops: an xDSL module, its text or its path.
 
     The module is not changed. `function` names the function if there are several. `examples` are
     arguments like those of later calls; without them, the types say how the arrays are laid out.
     `target` defaults to the function's `vdev.target`, and then to the current one. The other
     options are those of `Kernel.compile`.
     """
-    source = choose_function(_as_module(module), function)
+    from tilepipe.cce_importing import cce_kernel_in, compile_cce
+
+    module = _as_module(module)
+    if (in_cce_ops := cce_kernel_in(module, function)) is not None:
+        return compile_cce(in_cce_ops, examples, target, backend, bool(strict))
+    source = choose_function(module, function)
     chosen = _target(source, target)
     raised = raise_for(source, chosen, backend)
     (kernel,) = ops_of(raised.module, func.FuncOp)
-    types = dict(zip(parameter_names(kernel), map(_parameter_type, kernel.args)))
+    types = dict(zip(parameter_names(kernel), map(parameter_type, kernel.args)))
     options = Options(backend, bool(strict), num_warps, bool(warp_specialize))
     request = Request.of(raised.module, types, chosen, options)
     request = replace(request, own_losses=partial(losses_in, raised))
     if examples:
         arguments = accept(types, (), examples, {})
-        _check_shapes(source, arguments)
+        check_shapes(source, arguments)
         variant = request.variant_for(arguments)
     else:
         variant = request.variant_assuming(tuple(map(_assumed_facts, source.args)))
@@ -83,7 +88,7 @@ class _ImportedKernel(CompiledKernel):
 
     def _accept(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Argument]:
         arguments = super()._accept(args, named)
-        _check_shapes(self._source, arguments)
+        check_shapes(self._source, arguments)
         return arguments
 
 
@@ -115,7 +120,7 @@ def _target(function: func.FuncOp, given: Any) -> Target:
     return chosen
 
 
-def _parameter_type(argument: SSAValue) -> ParameterType:
+def parameter_type(argument: SSAValue) -> ParameterType:
     if isinstance(argument.type, MemRefType):
         return ArrayType(tile.dtype_of(argument), len(argument.type.shape))
     return float if tile.is_float(argument) else int
@@ -126,7 +131,7 @@ def _assumed_facts(argument: SSAValue) -> tile.ArrayFacts:
     return facts_in(argument.type, hopeful=True) if stated == tile.ArrayFacts() else stated
 
 
-def _check_shapes(function: func.FuncOp, arguments: Mapping[str, Argument]) -> None:
+def check_shapes(function: func.FuncOp, arguments: Mapping[str, Argument]) -> None:
     for parameter, (name, array) in zip(function.args, arguments.items()):
         wanted = tile.shape_of(parameter)
         if isinstance(array, Array) and any(

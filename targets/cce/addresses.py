@@ -43,11 +43,13 @@ def pipeline(module: Operation) -> None:
         Rewriter.erase_op(ring)
 
 
-def assign_addresses(function: Operation) -> MemoryPlan:
+def assign_addresses(function: Operation, *, may_share: bool = True) -> MemoryPlan:
     """Buffers that share addresses need flags between them, so they share only if they must."""
     try:
         plan = plan_memory(function, reuse=False)
     except CapacityError:
+        if not may_share:
+            raise
         plan = plan_memory(function)
     plan.write_offsets()
     assign_workspace(function)

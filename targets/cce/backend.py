@@ -16,7 +16,7 @@ from tilepipe.dialects import cce, tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.dialects.verification import verify
-from tilepipe.errors import CapacityError, ScheduleError
+from tilepipe.errors import CapacityError, Place, ScheduleError
 from tilepipe.lowering.history import run
 from tilepipe.lowering.memory_plan import MemoryPlan
 from tilepipe.targets.cce.addresses import assign_addresses, pipeline
@@ -25,7 +25,7 @@ from tilepipe.targets.cce.convert import convert_to_cce
 from tilepipe.targets.cce.cores import cores_of, hand_over_scalars, split_cores
 from tilepipe.targets.cce.flags import insert_flags
 from tilepipe.targets.cce.handoffs import leave_in_flight
-from tilepipe.targets.cce.hivm import write_hivm
+from tilepipe.targets.cce.hivm import write_hivm_with_places
 from tilepipe.targets.cce.prepare import prepare
 from tilepipe.targets.cce.strips import cut_into_strips
 from tilepipe.targets.cce.tensorize import tensorize
@@ -38,6 +38,9 @@ from tilepipe.targets.summary import summarize
 class CceProgram(Program):
     cores: Sequence[str]
     """The kinds of core that it runs on."""
+    places: Mapping[int, Place]
+    """Where each line of the source comes from."""
+    is_on_one_core: bool = False
 
 
 def lower(module: ModuleOp, default_depth: int) -> CceProgram:
@@ -50,14 +53,16 @@ def lower(module: ModuleOp, default_depth: int) -> CceProgram:
     cores = cores_of(function)
     run(split_cores, module)
     verify(module)
+    source, places = write_hivm_with_places(module)
     return CceProgram(
         backend="cce",
         module=module,
-        source=write_hivm(module),
+        source=source,
         entry=entry,
         schedule=schedule,
         losses=losses,
         cores=cores,
+        places=places,
         memory_plan=plan,
     )
 

@@ -78,6 +78,12 @@ def split_cores(module: Operation) -> None:
         Rewriter.replace_op(function, [_half(function, core, len(cores) > 1) for core in cores])
 
 
+def whole_name(function: func.FuncOp) -> str:
+    """Its name before it was split."""
+    core = function.attributes.get(cce.CORE)
+    return function.sym_name.data.removesuffix(_SUFFIXES.get(getattr(core, "data", ""), ""))
+
+
 def bystander(half: func.FuncOp, written: Collection[int]) -> func.FuncOp | None:
     """What a cube core's second vector core runs: only the flags between cores, since the cube
     waits for both. None if which flags run depends on data that the kernel computes."""

@@ -8,27 +8,24 @@ from typing import IO
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation
 from xdsl.utils.target import Target as Emitter
 
-from tilepipe.dialects import cce, tile, vdev
+from tilepipe.dialects import tile, vdev
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
 from tilepipe.dialects.verification import verify
 from tilepipe.errors import Error
 from tilepipe.lowering.memory_plan import build_to_fit
 from tilepipe.targets.attributes import completed
-from tilepipe.targets.cce.addresses import assign_addresses, assign_workspace
 from tilepipe.targets.cce.backend import lay_out, synchronise
 from tilepipe.targets.cce.cores import split_cores
 from tilepipe.targets.cce.handoffs import leave_in_flight
 from tilepipe.targets.cce.hivm import write_hivm
 from tilepipe.targets.cce.prepare import prepare
 from tilepipe.targets.cce.threads import interleave_threads
+from tilepipe.targets.cce.written import DEFAULT_CHIP, place_buffers
 from tilepipe.targets.passes import TargetPass
 from tilepipe.targets.remarks import warn
-
-_DEFAULT_CHIP = "huawei/ascend-910b"
 
 
 def _functions(module: ModuleOp) -> list[func.FuncOp]:
@@ -36,28 +33,16 @@ def _functions(module: ModuleOp) -> list[func.FuncOp]:
     functions = [function for function in ops_of(module, func.FuncOp) if function.body.blocks]
     for function in functions:
         target = completed(
-            vdev.target_of(function) or vdev.TargetAttr.from_options(_DEFAULT_CHIP, {})
+            vdev.target_of(function) or vdev.TargetAttr.from_options(DEFAULT_CHIP, {})
         )
         if target.kind.data != "cce" or len(function.body.blocks) > 1:
             raise Error(
                 f"@{function.sym_name.data} must have one block, and be for a cce target such as "
-                f"{_DEFAULT_CHIP!r}",
+                f"{DEFAULT_CHIP!r}",
                 place_of(function),
             )
         function.attributes[vdev.TARGET] = target
     return functions
-
-
-def _place(function: Operation) -> None:
-    """Unless its author did."""
-    allocations = [op for op in function.walk() if op.name == "memref.alloc"]
-    unplaced = [op for op in allocations if vdev.OFFSET not in op.attributes]
-    if any(cce.scope_of(op.results[0]) != cce.GM for op in unplaced) and unplaced != allocations:
-        raise Error("give a vdev.offset to every buffer, or to none", place_of(unplaced[0]))
-    if unplaced == allocations:
-        assign_addresses(function)
-    elif unplaced:
-        assign_workspace(function)
 
 
 @dataclass(frozen=True)
@@ -97,8 +82,7 @@ class InsertFlagsPass(TargetPass):
 
     def rewrite(self, module: ModuleOp) -> ModuleOp:
         for function in _functions(module):
-            interleave_threads(function)
-            _place(function)
+            place_buffers(function)
             for loss in synchronise(function):
                 warn(loss)
         return module

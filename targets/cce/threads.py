@@ -11,7 +11,8 @@ for every thread are interleaved inside.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
 
 from xdsl.dialects import scf
@@ -22,7 +23,7 @@ from xdsl.rewriter import InsertPoint
 from tilepipe.dialects import cce
 from tilepipe.dialects.builder import INDEX, FoldingBuilder
 from tilepipe.dialects.locations import describe_op, place_of
-from tilepipe.errors import ScheduleError
+from tilepipe.errors import CapacityError, ScheduleError
 from tilepipe.lowering.analysis.accesses import describe_root
 from tilepipe.lowering.analysis.effects import is_pure, touches_of
 from tilepipe.lowering.analysis.overlap import Overlap
@@ -42,6 +43,20 @@ def interleave_threads(root: Operation) -> None:
         if isinstance(loop, scf.ForOp) and (count := _take_count(loop)) > 1:
             _check_independent(loop, count)
             _interleave(loop, count)
+
+
+@contextmanager
+def blaming_threads(root: Operation) -> Iterator[None]:
+    """An overflow inside says that the virtual threads in `root` multiply its buffers."""
+    asked = (op.attributes.get(cce.VIRTUAL_THREADS) for op in root.walk())
+    count = max((n.value.data for n in asked if isinstance(n, IntegerAttr)), default=1)
+    try:
+        yield
+    except CapacityError as error:
+        if count == 1:
+            raise
+        cause = f"; each of its {count} virtual threads has its own buffers, so use fewer; or use "
+        raise CapacityError(error.message.replace("; use ", cause, 1), error.place) from None
 
 
 def _take_count(loop: scf.ForOp) -> int:

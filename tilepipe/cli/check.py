@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from xdsl.context import Context
@@ -17,8 +17,10 @@ from xdsl.dialects.builtin import IndexType, IntegerType, ModuleOp, ShapedType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from tilepipe import importing
+from tilepipe.cce_importing import has_cce_ops
 from tilepipe.cli.compile import assignments
-from tilepipe.dialects import parse, pipe, verify
+from tilepipe.dialects import parse, pipe, tile, verify
 from tilepipe.dialects.builder import constant_of
 from tilepipe.errors import Error, RaceError, suggestion
 from tilepipe.lowering.limits import MAX_STAGE
@@ -28,8 +30,11 @@ from tilepipe.sim.ir.buffers import MAX_ELEMENTS
 from tilepipe.sim.ir.interpreter import functions_of, run_verified
 from tilepipe.sim.ir.machine import numpy_type
 from tilepipe.sim.ir.memory import OutOfBoundsError, UndefinedError
+from tilepipe.targets.cce.cores import whole_name
+from tilepipe.variants.cce import CceVariant
 
 _MAX_STEPS = 5_000_000
+_MAX_CCE_ELEMENTS = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,8 +76,12 @@ def run(options: argparse.Namespace) -> None:
     if pipelined_loops(module):
         pipelined = module.clone()
         SoftwarePipelinePass().apply(Context(), pipelined)
-    for name, function in functions.items():
-        print(f"@{name}: {_check(module, pipelined, function, given, options.seed)}")
+    kernels = {whole_name(function): function for function in functions.values()}
+    for name, function in kernels.items():
+        if has_cce_ops(function):
+            print(f"@{name}: {_check_flags(module, function, given, options.seed)}")
+        else:
+            print(f"@{name}: {_check(module, pipelined, function, given, options.seed)}")
 
 
 def _names(argument: Any) -> list[str]:
@@ -87,7 +96,8 @@ def _check(
     seed: int,
 ) -> str:
     name, passed, skipped = function.sym_name.data, 0, list[Error]()
-    for description, arguments in _inputs(function, given, abs(seed), _sweep(module)):
+    sweep = _sweep(module)
+    for description, arguments in _inputs(function, given, abs(seed), sweep, 2 * max(sweep) + 2):
         outcomes = []
         try:
             for version in filter(None, (module, pipelined)):
@@ -126,6 +136,26 @@ def _check(
     return summary
 
 
+def _check_flags(module: ModuleOp, function: FuncOp, given: Mapping[str, str], seed: int) -> str:
+    """A function in cce ops runs in the Ascend simulator."""
+    kernel, sweep = importing.compile(module, function=whole_name(function)), _sweep(module)
+    variant = cast(CceVariant, kernel._variant)
+    rank = max([1, *(len(tile.shape_of(argument)) for argument in function.args)])
+    size = min(2 * max(sweep) + 2, int(_MAX_CCE_ELEMENTS ** (1 / rank)))
+    passed = 0
+    for description, arguments in _inputs(function, given, abs(seed), sweep, size):
+        try:
+            run = variant.simulate(dict(zip(kernel._request.types, arguments)), None, _MAX_STEPS)
+        except Error as error:
+            values = f"\nThat is with {description}." * bool(description)
+            raise type(error)(error.message + values, error.place) from None
+        if run.is_cut_short:
+            raise Error(f"it takes over {_MAX_STEPS:,} steps; give smaller sizes with --arg")
+        passed += 1
+    runs = f"{passed} run{'s' * (passed != 1)}"
+    return f"no race or deadlock in {runs} on the Ascend simulator; {variant.program.schedule[0]}"
+
+
 def _sweep(module: ModuleOp) -> list[int]:
     """Bounds that give each loop the trip counts from 0 to twice its depth plus one."""
     staged = module.clone()
@@ -150,7 +180,7 @@ def _sweep(module: ModuleOp) -> list[int]:
 
 
 def _inputs(
-    function: FuncOp, given: Mapping[str, str], seed: int, sweep: Sequence[int]
+    function: FuncOp, given: Mapping[str, str], seed: int, sweep: Sequence[int], size: int
 ) -> Iterator[tuple[str, list[Any]]]:
     def text_for(argument: SSAValue) -> str | None:
         return next((given[name] for name in _names(argument) if name in given), None)
@@ -168,7 +198,7 @@ def _inputs(
     settings += [dict.fromkeys(open_, value) for value in sweep] if len(open_) != 1 else []
     for setting in {tuple(s.values()): s for s in settings}.values():
         arguments = [
-            setting[a] if a in setting else _example(a, text_for(a), 2 * max(sweep) + 2, rng)
+            setting[a] if a in setting else _example(a, text_for(a), size, rng)
             for a in function.args
         ]
         yield ", ".join(f"{_names(a)[-1]}={value}" for a, value in setting.items()), arguments

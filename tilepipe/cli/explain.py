@@ -89,6 +89,7 @@ def _numbers(text: str) -> Any:
 
 def _prepare_ir(options: argparse.Namespace) -> None:
     """IR that has its own waits may race, so it is checked."""
+    from tilepipe.cce_importing import cce_kernel_in, target_for
     from tilepipe.lowering.raising import choose_function
     from tilepipe.targets.imported import own_target
 
@@ -98,6 +99,8 @@ def _prepare_ir(options: argparse.Namespace) -> None:
     )
     if has_waits or options.simulate:
         check.run(argparse.Namespace(file=options.file, function=options.kernel, arg=[], seed=0))
+    if (kernel := cce_kernel_in(module, options.kernel)) is not None:
+        options.target = target_for(kernel, options.target)
     options.target = options.target or own_target(choose_function(module, options.kernel))
 
 

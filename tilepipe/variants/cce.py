@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from typing import Any
 from tilepipe.dialects import cce
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.dialects.tile import ArrayFacts
-from tilepipe.errors import Error
+from tilepipe.errors import Error, RaceError
 from tilepipe.runtime.arguments import Argument
 from tilepipe.sim.cce import Run, simulate
 from tilepipe.targets.cce.backend import CceProgram
@@ -27,6 +29,8 @@ class CceVariant(Variant[CceProgram]):
 
     @property
     def _cores(self) -> int:
+        if self.program.is_on_one_core:
+            return 1
         cubes: int = chip_of(self.program.module).option("cores", 1)
         return cubes if cce.CUBE in self.program.cores else cubes * _VECTOR_CORES_PER_CUBE
 
@@ -46,20 +50,34 @@ class CceVariant(Variant[CceProgram]):
             "on the CPU"
         )
 
-    def simulate(self, values: Mapping[str, Any], source: str | None) -> Run:
-        return simulate(
-            self.program.source if source is None else source,
-            values,
-            written=self.written,
-            cores=self._cores,
-            capacities=chip_of(self.program.module).option("scopes"),
-        )
+    def simulate(
+        self, values: Mapping[str, Any], source: str | None, max_steps: float = math.inf
+    ) -> Run:
+        try:
+            return simulate(
+                self.program.source if source is None else source,
+                values,
+                written=self.written,
+                cores=self._cores,
+                capacities=chip_of(self.program.module).option("scopes"),
+                max_steps=max_steps,
+            )
+        except RaceError as error:
+            if source is None and (origins := self._origins(error.message)):
+                located = RaceError(f"{error.message}\nIn k.source, {origins}.")
+                located.evidence = error.evidence
+                raise located from None
+            raise
+
+    def _origins(self, message: str) -> str:
+        places = self.program.places
+        lines = dict.fromkeys(map(int, re.findall(r"\bline (\d+)", message)))
+        return "; ".join(f"line {n} comes from {places[n]}" for n in lines if n in places)
 
     def report(self) -> Sequence[str]:
         program, chip = self.program, chip_of(self.program.module)
-        units = " and ".join(program.cores) + (
-            " cores in pairs" if len(program.cores) > 1 else " cores"
-        )
+        plural = " cores in pairs" if len(program.cores) > 1 else " cores"
+        units = " and ".join(program.cores) + (" core" if self._cores == 1 else plural)
         pairs = Counter(
             f"{op.source.data}>{op.target.data}" for op in ops_of(program.module, cce.SetFlagOp)
         )

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from xdsl.dialects.builtin import IntegerType
 from xdsl.ir import Attribute
 
+from tilepipe.errors import Place
+
 Number = int | str
 """An integer, or the name of a value."""
 
@@ -36,12 +38,19 @@ class Text:
     def __init__(self) -> None:
         self._constants: dict[str, str] = {}
         self._lines: list[str] = []
+        self.place: Place | None = None
+        """Where the op that is being written comes from."""
+        self._places: list[Place | None] = []
         self._known: ChainMap[str, str] = ChainMap()
         self._taken: Counter[str] = Counter()
 
     def lines(self) -> list[str]:
         constants = self._constants.items()
         return [f"{name} = arith.constant {value}" for value, name in constants] + self._lines
+
+    def places(self) -> list[Place | None]:
+        """One for each line."""
+        return [*[None] * len(self._constants), *self._places]
 
     def name(self, hint: str | None = None) -> str:
         stem = re.sub(r"\W", "_", hint or "v", flags=re.ASCII).strip("_")
@@ -51,6 +60,7 @@ class Text:
 
     def line(self, text: str) -> None:
         self._lines.append("  " * (len(self._known.maps) - 1) + text)
+        self._places.append(self.place)
 
     def value(self, expression: str, hint: str | None = None) -> str:
         """The result of an op that has no effect."""

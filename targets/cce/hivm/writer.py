@@ -14,7 +14,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from tilepipe.dialects import cce, pipe, tile, vdev
 from tilepipe.dialects.locations import describe_value, op_name, place_of
 from tilepipe.dialects.queries import ops_of
-from tilepipe.errors import Error
+from tilepipe.errors import Error, Place
 from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.lowering.memory_plan.sizes import size_of
 from tilepipe.targets.cce.cores import bystander, cores_of
@@ -29,20 +29,27 @@ _L0_TURNS = [f"[<PIPE_M>, <PIPE_MTE1>, <EVENT_ID{half}>]" for half in (0, 1)]
 
 
 def write_hivm(module: ModuleOp) -> str:
+    return write_hivm_with_places(module)[0]
+
+
+def write_hivm_with_places(module: ModuleOp) -> tuple[str, dict[int, Place]]:
+    """Also gives where each line comes from, by its number."""
     functions = list(ops_of(module, func.FuncOp))
     in_gm = [op for op in ops_of(module, memref.AllocOp) if cce.scope_of(op.memref) == cce.GM]
     workspace = max((_address(op) + size_of(op.memref) for op in in_gm), default=0)
     written = {v.index for v in written_buffers(module) if isinstance(v, BlockArgument)}
-    writers = (_Writer(f, cce.round_up(workspace, 512), written) for f in functions)
+    writers = [_Writer(f, cce.round_up(workspace, 512), written) for f in functions]
     lines = [line for writer in writers for line in writer.lines()]
-    return "\n".join(["module {", *(f"  {line}" for line in lines), "}", ""])
+    places = (place for writer in writers for place in writer.places())
+    source = "\n".join(["module {", *(f"  {line}" for line in lines), "}", ""])
+    return source, {number: place for number, place in enumerate(places, 2) if place}
 
 
 def _address(allocation: memref.AllocOp) -> int:
     if not isinstance(offset := allocation.attributes.get(vdev.OFFSET), IntegerAttr):
         raise Error(
-            f"{describe_value(allocation.memref)} has no address; run plan-memory before "
-            "cce-insert-flags, or give it a vdev.offset",
+            f"{describe_value(allocation.memref)} has no address; run -p cce-insert-flags, which "
+            "gives addresses and flags, or give it a vdev.offset",
             place_of(allocation),
         )
     return offset.value.data
@@ -93,6 +100,10 @@ class _Writer:
         head = f"func.func {signature} attributes {{{', '.join(attributes)}}} {{"
         return [head, *(f"  {line}" for line in text.lines()), "}"]
 
+    def places(self) -> list[Place | None]:
+        """One for each of `lines()`."""
+        return [None, *self._text.places(), None]
+
     def _on_two_vector_cores(self) -> list[str]:
         """Writes the body, and gives what the function's attributes must say about it."""
         text, function = self._text, self._function
@@ -142,6 +153,7 @@ class _Writer:
 
     def _block(self, block: Block) -> None:
         for op in block.ops:
+            self._text.place = place_of(op)
             if op in self._absorbed or units.orders_l0(op) or isinstance(op, memref.DeallocOp):
                 continue
             if isinstance(op, cce.SyncOp):
@@ -192,6 +204,8 @@ class _Writer:
     def _control(self, op: Operation) -> None:
         text = self._text
         if isinstance(op, func.ReturnOp) and not op.operands:
+            if not isinstance(op.prev_op, cce.BarrierOp):
+                self._end_l0_turns()
             return
         if any(isinstance(value.type, MemRefType) for value in (*op.operands, *op.results)):
             raise _untranslatable(op)
@@ -273,6 +287,10 @@ class _Writer:
         else:
             raise Error("HIVM can only move a factor as part of a cce.mmad after it", place_of(op))
 
+    def _end_l0_turns(self) -> None:
+        for turn in _L0_TURNS if self._products else ():
+            self._text.line(f"hivm.hir.wait_flag{turn}")
+
     def _id(self, op: cce.FlagOp) -> Number:
         slot = 0 if op.slot is None else self._values[op.slot]
         return self._text.index("addi", slot, op.id.value.data, "id")
@@ -288,9 +306,8 @@ class _Writer:
             core = op.core.data.upper()
             text.line(f"hivm.hir.sync_block_{verb}[<{core}>, {pipes}] flag = {op.id.value.data}")
         elif isinstance(op, cce.BarrierOp):
-            if isinstance(op.next_op, func.ReturnOp) and self._products:
-                for turn in _L0_TURNS:
-                    text.line(f"hivm.hir.wait_flag{turn}")
+            if isinstance(op.next_op, func.ReturnOp):
+                self._end_l0_turns()
             text.line(f"hivm.hir.pipe_barrier[<PIPE_{op.pipe.data}>]")
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -30,6 +31,8 @@ class Run:
     """Sets that might have come before the wait for the last one, if those were tolerated."""
     trace: Sequence[Event] = field(default=(), repr=False, compare=False)
     """The first few thousand events of each of those cores."""
+    is_cut_short: bool = field(default=False, repr=False)
+    """It stopped at a limit on its steps, and the figures are for the part that ran."""
 
     def __str__(self) -> str:
         shares = ", ".join(f"{pipe} {share:.0%}" for pipe, share in self.utilisation.items())
@@ -54,13 +57,14 @@ def simulate(
     cores: int = 1,
     capacities: Mapping[str, int] = CAPACITIES,
     tolerate_early_sets: bool = False,
+    max_steps: float = math.inf,
 ) -> Run:
     """Run HIVM text, writing into the NumPy arrays among `arguments`.
 
     Raises RaceError on a race, a deadlock, a double set, a flag that is left set, or an access out
     of bounds. `tolerate_early_sets` queues a double set instead, as Huawei's passes seem to expect.
     """
-    programs, history = _programs(source), History(tolerate_early_sets)
+    programs, history = _programs(source), History(tolerate_early_sets, steps_left=max_steps)
     values = [_value(name, v, written is None or name in written) for name, v in arguments.items()]
     per_core = int(programs[0].function.find(r"workspace_bytes_per_core = (\d+)") or 0)
     workspace = Memory("the workspace", per_core * cores, BLOCK)
@@ -81,8 +85,10 @@ def simulate(
                 Thread(core, cores, own, dict(known))
                 for core, own, known in zip(group, memories, bound)
             ]
-            _run_together(programs, threads)
+            has_ended = _run_together(programs, threads)
             last = max(group[:2], last, key=_cycles)
+            if not has_ended:
+                return replace(_figures(last, history.early_sets), is_cut_short=True)
             history.since = len(history.stamps) - 1
             for memory in (memory for own in memories for memory in own.values()):
                 memory.forget()
@@ -103,21 +109,25 @@ def _bind(program: Program, values: Sequence[Any], extras: Sequence[Any]) -> dic
     return dict(zip(names, given))
 
 
-def _run_together(programs: Sequence[Program], threads: Sequence[Thread]) -> None:
+def _run_together(programs: Sequence[Program], threads: Sequence[Thread]) -> bool:
+    """Gives whether they ended within the limit on steps."""
     pairs = list(zip(programs, threads))
     while sum(program.run(thread) | thread.core.advance() for program, thread in pairs):
         pass
     if not all(program.has_ended(thread) for program, thread in pairs):
+        if threads[0].core.history.steps_left <= 0:
+            return False
         stuck = [line for thread in threads for line in thread.core.stuck()]
         raise RaceError("\n  ".join(["a deadlock: no flag that is awaited will be set", *stuck]))
     for name, flag in (item for thread in threads for item in thread.core.flags.items()):
         for _, _, statement in flag.signals:
             message = f"{name} is left set when the kernel ends, which would break the next one"
             raise statement.error(message, RaceError)
+    return True
 
 
 def _cycles(cores: Sequence[Core]) -> float:
-    return max((core.scalar.time for core in cores), default=0)
+    return max((pipe.time for core in cores for pipe in core.pipes.values()), default=0)
 
 
 def _figures(cores: Sequence[Core], early_sets: int) -> Run:

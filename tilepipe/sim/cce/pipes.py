@@ -6,6 +6,7 @@ barrier, or when a flag comes back to it.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -74,6 +75,7 @@ class History:
     since: int = 0
     """The last stamp of the cores that have finished."""
     early_sets: int = 0
+    steps_left: float = math.inf
 
     def stamp(self, pipe: Pipe, statement: Statement) -> int:
         self.stamps.append((pipe, statement))
@@ -143,7 +145,8 @@ class Pipe:
                 pipe, other = history.stamps[rival[1]] or (self, statement)
                 remedy = "barrier" if pipe is self else "flag"
                 reason = (
-                    "it belongs to another block"
+                    "it belongs to another block; give each block its own elements, or sum into "
+                    "shared ones with tp.atomic_add"
                     if rival[1] <= history.since
                     else f"no {remedy} orders the two"
                 )

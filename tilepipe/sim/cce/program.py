@@ -60,10 +60,10 @@ class Program:
     def run(self, thread: Thread) -> bool:
         """Until it ends or is held up. Gives whether it got anywhere."""
         steps, core, start = self._steps, thread.core, thread.position
-        position, count = start, 0
+        position, count, limit = start, 0, core.history.steps_left
         try:
             while position < len(steps) and (not core.is_backed_up or core.can_issue()):
-                if (target := steps[position][0](thread)) == position:
+                if count >= limit or (target := steps[position][0](thread)) == position:
                     break
                 position, count = position + 1 if target is None else target, count + 1
         except RaceError as error:
@@ -73,7 +73,7 @@ class Program:
             ) from None
         except (KeyError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
             raise steps[position][1].error(f"its operands are missing or wrong ({error})") from None
-        thread.position = position
+        thread.position, core.history.steps_left = position, limit - count
         return count > 0
 
     def has_ended(self, thread: Thread) -> bool:
