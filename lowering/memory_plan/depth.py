@@ -21,7 +21,8 @@ from tilepipe.lowering.scheduler import AUTOMATIC, DEFAULT_DEPTH
 
 T = TypeVar("T")
 
-_VAGUE_ADVICE = re.compile("; use (a smaller depth or )?smaller tiles$")
+_VAGUE_ADVICE = re.compile("; use (fewer threads or )?(a smaller depth or )?smaller tiles(: .*)?$")
+_NEED = re.compile(r"this \w+ needs [\d,]+ bytes of \S+ memory")
 _STAGES_LISTED = 8
 _GAPS_TRIED = 4
 
@@ -74,6 +75,12 @@ def _build_deepest(
         raise CapacityError(message, error.place) from None
 
 
+def _way_out(error: Error) -> str:
+    """The error's own advice, without that about depth."""
+    threads, _, detail = m.groups("") if (m := _VAGUE_ADVICE.search(error.message)) else [""] * 3
+    return f"use {threads}smaller tiles{detail}"
+
+
 def _squeezed(levels: Sequence[int], depth: int, first: int | None) -> dict[int, int]:
     """The new number of each stage. The gap `first` closes first, then always the widest:
     at depth 4, the stages 0, 3, 4 become 0, 2, 3, or with `first=1`, 0, 3, 3."""
@@ -106,7 +113,7 @@ class _Search:
         """The loop that the error is about gives way alone, if that is enough."""
         deep = [i for i, loop in enumerate(self.loops) if len(levels_of(loop)) > 1]
         if not deep:
-            return "Not even depth 1 fits; use smaller tiles."
+            return f"Not even depth 1 fits; {_way_out(error)}."
         blamed = [i for i in deep if error.place and place_of(self.loops[i]) == error.place]
         for chosen in filter(None, (blamed, deep)):
             if best := self._deepest(chosen):
@@ -117,7 +124,9 @@ class _Search:
         cause = last.message.partition("\n")[0].partition("; use ")[0]
         if not isinstance(last, CapacityError):
             return f"No shallower schedule compiles (at depth 1, {cause}); use smaller tiles."
-        return f"Not even depth 1 fits (there {cause}); use smaller tiles."
+        cause = need[0] if (need := _NEED.match(cause)) else cause
+        there = "" if error.message.startswith(cause) else f" (there {cause})"
+        return f"Not even depth 1 fits{there}; {_way_out(last)}."
 
     def _deepest(self, chosen: Sequence[int]) -> _Trial | None:
         """A deeper schedule is taken never to need less memory, so bisection finds it."""

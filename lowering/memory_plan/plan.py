@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ from tilepipe.lowering.memory_plan.liveness import Range, live_ranges
 from tilepipe.lowering.memory_plan.packing import Item, busiest, pack
 from tilepipe.lowering.memory_plan.sizes import alignment_of, size_of, versions_of
 from tilepipe.lowering.rewriting import is_pipelined
+
+AT_LINE = "_at_line"
+"""With a number, in the name of a buffer for a value that its author did not name."""
 
 _LISTED = 8
 
@@ -179,4 +183,6 @@ def _loops_using(buffer: Buffer) -> Iterator[Operation]:
 
 def _name(op: Operation) -> str:
     name = op.results[0].name_hint
+    if unnamed := re.search(rf"{AT_LINE}(\d+)", name or ""):
+        return f"a value at line {unnamed[1]}"
     return name.removesuffix("_ring") if name else f"the buffer at {place_of(op) or 'no line'}"

@@ -29,7 +29,7 @@ from tilepipe.targets.cce.hivm import write_hivm_with_places
 from tilepipe.targets.cce.prepare import prepare
 from tilepipe.targets.cce.strips import cut_into_strips
 from tilepipe.targets.cce.tensorize import tensorize
-from tilepipe.targets.cce.threads import interleave_threads
+from tilepipe.targets.cce.threads import blaming_threads, interleave_threads
 from tilepipe.targets.program import Program
 from tilepipe.targets.summary import summarize
 
@@ -93,20 +93,24 @@ def lay_out(scheduled: ModuleOp) -> tuple[ModuleOp, MemoryPlan]:
             needed, scope = int(overflow[1].replace(",", "")), overflow[2]
             if thrift[scope] == (IN_STRIPS if scope == cce.UB else TIGHT):
                 excess = needed / chip_of(scheduled).option("scopes")[scope]
-                advice = f"{_tiles_that_fit(scheduled, excess)}; use "
-                raise CapacityError(error.message.replace("; use ", advice), error.place) from None
+                advice = _tiles_that_fit(scheduled, excess)
+                raise CapacityError(error.message + advice, error.place) from None
             thrift[scope] += 1
 
 
 def _tiles_that_fit(kernel: ModuleOp, excess: float) -> str:
-    """Buffers shrink with the tiles, apart from small ones that the margin allows for."""
-    shapes = (tile.shape_of(v) for op in kernel.walk() for v in op.results if tile.is_tile(v))
-    largest = max(shapes, key=math.prod, default=(1,))
-    smaller = list(largest)
-    while math.prod(largest) < 1.05 * excess * math.prod(smaller) and max(smaller) > 1:
-        smaller[smaller.index(max(smaller))] //= 2
-    now, then = ("x".join(map(str, shape)) for shape in (largest, smaller))
-    return f", which is enough if tiles of {now} become {then}, and the others shrink alike"
+    """Buffers shrink with the tiles, apart from small ones that the margin allows for. Only the
+    author knows which axes may shrink."""
+    tiles = [(tile.shape_of(v), op) for op in kernel.walk() for v in op.results if tile.is_tile(v)]
+    if not tiles:
+        return ""
+    shape, op = max(tiles, key=lambda pair: (math.prod(pair[0]), place_of(pair[1]) is not None))
+    where = f", at {place}" if (place := place_of(op)) else ""
+    share = 2 ** math.ceil(math.log2(1.05 * excess))
+    return (
+        f": the largest is {'x'.join(map(str, shape))}{where}, and by an estimate tiles with "
+        f"1/{share} as many elements fit"
+    )
 
 
 def _lay_out(module: ModuleOp, thrift: Mapping[str, int]) -> tuple[ModuleOp, MemoryPlan]:
@@ -116,8 +120,9 @@ def _lay_out(module: ModuleOp, thrift: Mapping[str, int]) -> tuple[ModuleOp, Mem
     if thrift[cce.UB] == IN_STRIPS:
         run(cut_into_strips, function)
     run(hand_over_scalars, function)
-    run(interleave_threads, function)
-    plan = run(assign_addresses, function)
+    with blaming_threads(function):
+        run(interleave_threads, function)
+        plan = run(assign_addresses, function)
     run(tensorize, function)
     run(cse, module)
     run(dce, module)

@@ -55,7 +55,7 @@ def blaming_threads(root: Operation) -> Iterator[None]:
     except CapacityError as error:
         if count == 1:
             raise
-        cause = f"; each of its {count} virtual threads has its own buffers, so use fewer; or use "
+        cause = f"; each of {count} virtual threads has its own buffers; use fewer threads or "
         raise CapacityError(error.message.replace("; use ", cause, 1), error.place) from None
 
 

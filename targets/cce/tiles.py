@@ -16,6 +16,7 @@ from tilepipe.dialects import cce, tile
 from tilepipe.dialects.builder import constant_of
 from tilepipe.dialects.locations import place_of
 from tilepipe.errors import Error
+from tilepipe.lowering.memory_plan.plan import AT_LINE
 from tilepipe.targets.cce.buffers import Buffer, Buffers, Tile
 from tilepipe.targets.cce.routes import Need, Routes
 from tilepipe.targets.cce.sums import Sums, is_zero
@@ -289,7 +290,7 @@ def _name_for(op: Operation) -> str:
     if op.results and op.results[0].name_hint:
         return op.results[0].name_hint
     place = place_of(op)
-    return op.name.rpartition(".")[2] + (f"_line{place.line}" if place else "")
+    return op.name.rpartition(".")[2] + (f"{AT_LINE}{place.line}" if place else "")
 
 
 def _is_visible(value: SSAValue, user: Operation) -> bool:

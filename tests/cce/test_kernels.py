@@ -159,11 +159,32 @@ def test_an_overflow_names_the_buffers_and_a_depth_or_tile_that_fits():
     ):
         ascend.add.compile(*arrays, target=ASCEND, tile=8192, depth=4)
     ascend.add.compile(*arrays, target=ASCEND, tile=8192, depth=3).check(*arrays)
-    with pytest.raises(tp.CapacityError, match="tiles of 65536 become 16384"):
+    with pytest.raises(
+        tp.CapacityError, match=r"largest is 65536, at \S+py:\d+, .*estimate.* 1/4 "
+    ):
         ascend.add.compile(*arrays, target=ASCEND, tile=65536, depth=1)
     ascend.add.compile(*arrays, target=ASCEND, tile=16384, depth=1).check(*arrays)
     with pytest.raises(tp.CapacityError, match=r"L0C memory \(acc"):
         kernels.matmul.compile(*matrices(8, 8, 8), target=ASCEND, bm=256, bn=256, depth=1)
+
+
+def test_an_overflow_says_each_thing_once_and_in_the_authors_terms():
+    with pytest.raises(tp.CapacityError, match="Not even depth 1 fits") as caught:
+        kernels.flash_attention.compile(
+            *normal(4, 1, 1, 8, 256, dtype="f2"), target=ASCEND, dim=256
+        )
+    message = caught.value.message
+    assert message.count("196,608") == message.count("estimate") == 1
+    assert "a value at line" in message
+    assert "_line" not in message
+
+    @tp.kernel
+    def threaded(a, b):
+        for i in tp.grid(64, virtual_threads=16):
+            tp.store(b, i * 8192, tp.load(a, i * 8192, 8192) + 1)
+
+    with pytest.raises(tp.CapacityError, match=r"16 virtual threads.*use fewer threads or"):
+        threaded.compile(*normal(2, 64), target=ASCEND)
 
 
 def test_a_depth_past_the_ids_is_reported_and_still_right():
