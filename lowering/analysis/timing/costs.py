@@ -13,7 +13,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of
-from tilepipe.dialects.queries import ancestors, yielded_for
+from tilepipe.dialects.queries import ancestors, children, enclosing, yielded_for
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.effects import touches_of
 from tilepipe.lowering.analysis.spans import trip_count
@@ -95,8 +95,7 @@ def leaves(ops: Iterable[Operation], repeats: int = 1) -> Iterator[tuple[Operati
     for op in ops:
         if op.regions and not op.name.startswith("linalg."):
             trips = trip_count(op) if isinstance(op, scf.ForOp) else 1
-            inner = [x for region in op.regions for block in region.blocks for x in block.ops]
-            yield from leaves(inner, repeats * (UNKNOWN_TRIPS if trips is None else trips))
+            yield from leaves(children(op), repeats * (UNKNOWN_TRIPS if trips is None else trips))
         elif not isinstance(op, pipe.YieldOp) and not is_loose(op):
             yield op, repeats
 
@@ -217,7 +216,7 @@ class Costs:
         if not machine.is_gpu:
             return Wait.AT_USE_IF_EARLY if only_loads else Wait.AT_ONCE
         if isinstance(op, tile.CopyOp):
-            block = next((x for x in ancestors(op) if isinstance(x, pipe.BlockOp)), None)
+            block = enclosing(op, pipe.BlockOp)
             return Wait.AT_ONCE if block is None or block.queue is None else Wait.AT_USE
         if not machine.queues or (only_loads and _suits_copy_engines(op)):
             return Wait.AT_USE
@@ -267,7 +266,7 @@ def _suits_copy_engines(op: Operation) -> bool:
 
 def _is_shared_by_blocks(op: tile.WindowOp) -> bool:
     """Whether some axis of the grid does not move the window."""
-    grid = next((outer for outer in ancestors(op) if isinstance(outer, tile.GridOp)), None)
+    grid = enclosing(op, tile.GridOp)
     seen, pending = set[SSAValue](), list(op.offsets)
     while pending:
         if (value := pending.pop()) not in seen:
