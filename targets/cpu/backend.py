@@ -12,18 +12,14 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.transforms.dead_code_elimination import dce
 
 from tilepipe.dialects import tile
-from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
-from tilepipe.errors import Error
-from tilepipe.lowering.analysis.effects import written_buffers
-from tilepipe.lowering.branches import SplitLoadsFromBranches
 from tilepipe.lowering.history import run
 from tilepipe.lowering.memory_plan import MemoryPlan, plan_memory
 from tilepipe.lowering.pipeliner import expand_loops, outline_loops, ring_loops
 from tilepipe.lowering.placement import place_memory
-from tilepipe.lowering.products import FuseAddIntoProduct
 from tilepipe.lowering.rewriting import apply_pattern
 from tilepipe.lowering.scheduler import ScheduleLoop
+from tilepipe.lowering.simplifying import simplify
 from tilepipe.targets.cpu.buffers import assign_buffers, buffer_across_stages
 from tilepipe.targets.cpu.coalescing import coalesce, reads_of
 from tilepipe.targets.cpu.copies import EnginePlan
@@ -49,11 +45,7 @@ class CpuProgram(Program):
 
 def lower(module: ModuleOp, default_depth: int) -> CpuProgram:
     processor = processor_of(chip_of(module))
-    apply_pattern(FuseAddIntoProduct(), module)
-    if not written_buffers(module):
-        raise Error("this kernel writes nothing; give its result to tp.store", place_of(module))
-    run(dce, module)
-    apply_pattern(SplitLoadsFromBranches(), module)
+    simplify(module)
     run(outline_loops, module)
     apply_pattern(ScheduleLoop(default_depth), module)
     run(place_memory, module)

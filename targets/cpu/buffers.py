@@ -14,16 +14,15 @@ start from `tile.read` and `tile.load`. No other tile is left:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from xdsl.dialects import memref, scf, ub
-from xdsl.dialects.builtin import MemRefType, StringAttr, f32, i32
+from xdsl.dialects.builtin import f32, i32
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import FoldingBuilder
-from tilepipe.dialects.queries import chip_of, ops_of
+from tilepipe.dialects.pruning import keep_results
+from tilepipe.dialects.queries import chip_of, exits_of, ops_of
 from tilepipe.lowering.tiles import TileBuilder
 from tilepipe.targets.cpu.fusion import VIEW_OPS, is_root, kept_tiles, producer, tiles_among
 
@@ -69,8 +68,8 @@ def assign_buffers(grid: tile.GridOp) -> None:
 
 
 def _allocate(like: SSAValue, point: InsertPoint, at: Operation) -> SSAValue:
-    scope = StringAttr(chip_of(at).role("value") or tile.LOCAL)
-    type_ = MemRefType(tile.element_of(like), tile.shape_of(like), memory_space=scope)
+    scope = chip_of(at).role("value") or tile.LOCAL
+    type_ = tile.buffer_type(tile.element_of(like), tile.shape_of(like), scope)
     builder = FoldingBuilder(point, at.location)
     return builder.result(memref.AllocOp([], [], type_), like.name_hint or "tile")
 
@@ -85,11 +84,7 @@ def _write(value: SSAValue, buffer: SSAValue, before: Operation) -> Operation:
 
 def _pass_in_buffers(op: scf.ForOp | scf.IfOp, grid: tile.GridOp) -> None:
     """Each tile that `op` carries or gives is written where it was yielded, and read from there."""
-    ends = [region.block.last_op for region in op.regions]
-    first_carried = len(op.operands) - len(op.results) if isinstance(op, scf.ForOp) else None
-    results: list[SSAValue | None] = []
     for index, result in enumerate(op.results):
-        results.append(None)
         if not tile.is_tile(result):
             continue
         buffer = _allocate(result, InsertPoint.at_start(grid.body.block), op)
@@ -98,29 +93,11 @@ def _pass_in_buffers(op: scf.ForOp | scf.IfOp, grid: tile.GridOp) -> None:
             assert op.body.block.first_op is not None
             carried = _read(buffer, op.body.block.first_op)
             op.body.block.args[index + 1].replace_all_uses_with(carried)
-        for end in filter(None, ends):
+        for end in exits_of(op):
             _write(end.operands[index], buffer, end)
         after = FoldingBuilder(InsertPoint.after(op), op.location)
-        results[index] = after.result(tile.ReadOp(buffer), result.name_hint)
-
-    for end in filter(None, ends):
-        end.operands = _scalars(end.operands)
-    for argument in op.regions[0].block.args if first_carried is not None else ():
-        if tile.is_tile(argument):
-            argument.block.erase_arg(argument)
-    smaller = type(op).create(
-        operands=_scalars(op.operands),
-        result_types=[value.type for value in _scalars(op.results)],
-        attributes=op.attributes,
-        regions=[op.detach_region(region) for region in op.regions],
-        location=op.location,
-    )
-    scalars = iter(smaller.results)
-    Rewriter.replace_op(op, smaller, [value or next(scalars) for value in results])
-
-
-def _scalars(values: Sequence[SSAValue]) -> list[SSAValue]:
-    return [value for value in values if not tile.is_tile(value)]
+        result.replace_all_uses_with(after.result(tile.ReadOp(buffer), result.name_hint))
+    keep_results(op, [result for result in op.results if not tile.is_tile(result)])
 
 
 def _view_tiles_not_buffers(grid: tile.GridOp) -> None:

@@ -13,15 +13,13 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import ops_of
 from tilepipe.errors import Error
+from tilepipe.lowering.analysis.views import allocation_behind
 from tilepipe.lowering.tiles import splat_of
 from tilepipe.targets.cpu import casts, frames, grids
 from tilepipe.targets.cpu.arithmetic import compute
 from tilepipe.targets.cpu.copies import CopyEngine, EnginePlan
 from tilepipe.targets.cpu.elements import Elements
-from tilepipe.targets.cpu.fusion import (
-    is_in_place,
-    storage_of,
-)
+from tilepipe.targets.cpu.fusion import is_in_place
 from tilepipe.targets.cpu.llvm import INT, POINTER, WIDE, Function, Value, Variable, plain
 from tilepipe.targets.cpu.prefetches import Prefetcher
 from tilepipe.targets.cpu.processors import Processor
@@ -45,7 +43,7 @@ class KernelWriter:
         self._scalars = self._elements.scalars
         for copy in ops_of(function, tile.CopyOp):
             if is_in_place(copy.buffer):
-                self._elements.in_place[storage_of(copy.buffer)] = copy
+                self._elements.in_place[allocation_behind(copy.buffer)] = copy
         self._engine = CopyEngine(engine, self._parameter("scratch"), processor.lanes)
         self._prefetcher = Prefetcher(self._elements, next(ops_of(function, tile.GridOp)))
         self._statements = Statements(
