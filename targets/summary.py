@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from xdsl.dialects import memref, scf
 from xdsl.dialects.builtin import StringAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.locations import place_of
@@ -34,10 +33,6 @@ def note_of(op: Operation) -> str:
 def where(op: Operation) -> str:
     place = place_of(op)
     return Path(str(place)).name if place else "an unknown line"
-
-
-def size_in_bytes(buffer: SSAValue) -> int:
-    return math.prod(tile.shape_of(buffer)) * tile.element_bytes(buffer)
 
 
 def data_slots(loop: scf.ForOp) -> list[pipe.SlotOp]:
@@ -91,8 +86,8 @@ def _loop(loop: scf.ForOp, indent: str) -> Iterator[str]:
         yield head + lines[0]
         yield from (" " * len(head) + line for line in lines[1:])
     for slot in data_slots(loop):
-        shape = "x".join(map(str, tile.shape_of(slot.slot)))
+        shape, size = "x".join(map(str, tile.shape_of(slot.slot))), tile.size_in_bytes(slot.ring)
         yield (
             f"{indent}  ring {slot.slot.name_hint}: {slot.versions} x {shape} "
-            f"{tile.element_of(slot.slot)}, {size_in_bytes(slot.ring):,} bytes of shared memory"
+            f"{tile.element_of(slot.slot)}, {size:,} bytes of shared memory"
         )

@@ -54,6 +54,7 @@ from tilepipe.dialects.tile.values import (
     reshaped,
     scope_of,
     shape_of,
+    size_in_bytes,
 )
 
 __all__ = [
@@ -101,6 +102,7 @@ __all__ = [
     "reshaped",
     "scope_of",
     "shape_of",
+    "size_in_bytes",
 ]
 
 Tile = Dialect(

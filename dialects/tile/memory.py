@@ -41,6 +41,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from tilepipe.dialects.effects import touches
 from tilepipe.dialects.tile.values import (
+    ArrayFacts,
     element_of,
     shape_of,
 )
@@ -117,6 +118,12 @@ class WindowOp(IRDLOperation):
     @property
     def reach(self) -> tuple[int, ...]:
         return self.window if self.extent is None else tuple(self.extent.get_values())
+
+    @property
+    def contiguous_axis(self) -> int | None:
+        """The axis of the window along which the array's elements are neighbours."""
+        axis = ArrayFacts.of(self.array).unit_axis - (len(self.offsets) - len(self.window))
+        return axis if axis >= 0 else None
 
     def check_window(self, contents: SSAValue, fill: Fill | None = None) -> None:
         rank = len(shape_of(self.array))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, cast
@@ -64,6 +65,11 @@ def element_of(value: SSAValue) -> Attribute:
 
 def element_bytes(value: SSAValue) -> int:
     return cast(FixedBitwidthType, element_of(value)).size
+
+
+def size_in_bytes(value: SSAValue) -> int:
+    """Of a tile, or of a buffer without gaps."""
+    return math.prod(shape_of(value)) * element_bytes(value)
 
 
 def dtype_of(value: SSAValue) -> str:

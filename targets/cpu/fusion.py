@@ -52,9 +52,9 @@ def last_long_axis(shape: tuple[int, ...]) -> int:
 
 
 def window_grain(op: tile.WindowOp) -> int | None:
-    """The window's axis along which its array has neighbouring elements."""
-    axis = tile.ArrayFacts.of(op.array).unit_axis - (len(op.offsets) - len(op.window))
-    return axis if axis >= 0 and op.window[axis] > 1 else None
+    """The window's contiguous axis, if that has more than one element."""
+    axis = op.contiguous_axis
+    return axis if axis is not None and op.window[axis] > 1 else None
 
 
 def grain_of(value: SSAValue) -> int | None:

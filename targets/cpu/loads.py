@@ -19,7 +19,7 @@ from tilepipe.targets.cpu.copies import LONGEST_PIECE, row_bytes
 from tilepipe.targets.cpu.fusion import IN_PLACE, producer
 from tilepipe.targets.cpu.prefetches import CACHED
 from tilepipe.targets.cpu.tables import LINE_BYTES
-from tilepipe.targets.summary import note, size_in_bytes
+from tilepipe.targets.summary import note
 
 _QUEUE = 0
 
@@ -44,8 +44,8 @@ def choose_load_paths(root: Operation) -> int:
                 packed[copy] = block
 
     _read_in_place(streamed)
-    largest = max((size_in_bytes(copy.buffer) for copy in packed), default=0)
-    rows = [row_bytes(copy) for copy in packed if 4 * size_in_bytes(copy.buffer) >= largest]
+    largest = max((tile.size_in_bytes(copy.buffer) for copy in packed), default=0)
+    rows = [row_bytes(copy) for copy in packed if 4 * tile.size_in_bytes(copy.buffer) >= largest]
     piece = 1 << min([LONGEST_PIECE, *rows]).bit_length() - 1
     for copy, block in packed.items():
         if row_bytes(copy) < piece:
@@ -81,5 +81,5 @@ def _is_early(block: pipe.BlockOp) -> bool:
 
 def _only_streams(copy: tile.CopyOp) -> bool:
     users = (use.operation for use in copy.buffer.uses if use.operation is not copy)
-    has_room = size_in_bytes(copy.buffer) >= 4 * len(copy.offsets)
+    has_room = tile.size_in_bytes(copy.buffer) >= 4 * len(copy.offsets)
     return has_room and copy.transposed is None and all(isinstance(op, tile.ReadOp) for op in users)

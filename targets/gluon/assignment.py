@@ -26,7 +26,7 @@ from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.queries import exits_of, ops_of, yielded_for
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.targets.gluon import layouts
-from tilepipe.targets.gluon.copies import FULL_WIDTH, access_width, contiguous_axis
+from tilepipe.targets.gluon.copies import FULL_WIDTH, access_width
 from tilepipe.targets.gluon.layouts import Layout
 from tilepipe.targets.gluon.products import FMA, MMA, unit_of
 from tilepipe.targets.gpu.arithmetic import is_splat
@@ -134,7 +134,7 @@ class Assignment:
             own = self._layouts.get(self._classes.find(op.tile))
             if own is not None and own.name in ("MMA", "WGMMA"):
                 return own
-        shape, axis = op.window, contiguous_axis(op)
+        shape, axis = op.window, op.contiguous_axis
         axis = len(shape) - 1 if axis is None else axis
         if isinstance(op, tile.CopyOp) and op.transposed is not None:
             shape, axis = shape[::-1], 1 - axis

@@ -48,7 +48,7 @@ from tilepipe.targets.gpu.file import assemble
 from tilepipe.targets.gpu.options import WARP_SPECIALIZE
 from tilepipe.targets.gpu.prepare import choose_warps, finish, prepare
 from tilepipe.targets.gpu.program import GpuProgram
-from tilepipe.targets.summary import data_slots, size_in_bytes, summarize, where
+from tilepipe.targets.summary import data_slots, summarize, where
 
 
 def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
@@ -132,7 +132,9 @@ def _free_rings(loop: scf.ForOp, plan: LoopPlan) -> None:
 def _keep_rings(function: func.FuncOp, feeds: Sequence[Feed]) -> list[str]:
     """A pipeline that runs many times sets its barriers up once, unless its rings are needed in
     between: a store by the threads changes its tile's layout through shared memory."""
-    scratch = max((size_in_bytes(op.tile) for op in ops_of(function, tile.UpdateOp)), default=0)
+    scratch = max(
+        (tile.size_in_bytes(op.tile) for op in ops_of(function, tile.UpdateOp)), default=0
+    )
     if shared_memory_if_all_live(function)[1] < scratch:
         return []
     lines = []

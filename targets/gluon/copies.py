@@ -36,16 +36,10 @@ class Width:
     cause: str
 
 
-def contiguous_axis(op: tile.WindowOp) -> int | None:
-    """The axis of the window along which the array's elements are neighbours."""
-    axis = tile.ArrayFacts.of(op.array).unit_axis - (len(op.offsets) - len(op.window))
-    return axis if axis >= 0 else None
-
-
 def access_width(op: tile.WindowOp, indices: IndexAnalysis, *, masked: bool = True) -> Width:
     facts, element = tile.ArrayFacts.of(op.array), tile.element_bytes(op.array)
     name = tile.name_of(op.array)
-    if (axis := contiguous_axis(op)) is None:
+    if (axis := op.contiguous_axis) is None:
         return Width(element, f"no axis of the tile has stride 1 in {name}")
     limits = [
         (FULL_WIDTH, ""),

@@ -17,7 +17,7 @@ from tilepipe.lowering.analysis.effects import written_buffers
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.queues import WGMMA, has_queue
 from tilepipe.targets.gpu.prepare import BLOCK_REGISTERS
-from tilepipe.targets.summary import note, size_in_bytes
+from tilepipe.targets.summary import note
 
 MMA, FMA = "mma", "fma"
 FMA_DEPTH = 16
@@ -102,7 +102,7 @@ def keep_small_factors(root: Operation, warps: int) -> None:
             and not loop.is_ancestor(buffer)
             and dot.lhs not in written_buffers(loop)
             and tile.shape_of(dot.lhs)[0] < 16 * warps
-            and size_in_bytes(dot.lhs) <= _SMALL_FACTOR_BYTES
+            and tile.size_in_bytes(dot.lhs) <= _SMALL_FACTOR_BYTES
         ):
             builder = FoldingBuilder(InsertPoint.before(loop), dot.location)
             dot.operands[0] = builder.result(tile.ReadOp(dot.lhs), dot.lhs.name_hint)

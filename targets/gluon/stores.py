@@ -14,10 +14,10 @@ from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.lowering.analysis.integers import IndexAnalysis
 from tilepipe.lowering.persistence import control_flow_around
-from tilepipe.targets.gluon.copies import FULL_WIDTH, access_width, contiguous_axis, why_not_tma
+from tilepipe.targets.gluon.copies import FULL_WIDTH, access_width, why_not_tma
 from tilepipe.targets.gluon.queues import TMA, TMA_STORE
 from tilepipe.targets.gpu.hazards import array_accesses
-from tilepipe.targets.summary import note, size_in_bytes
+from tilepipe.targets.summary import note
 
 _SPARE_BYTES = 8192
 """Left for barriers, and for Triton's own scratch memory."""
@@ -26,7 +26,9 @@ _SPARE_BYTES = 8192
 def shared_memory_if_all_live(function: func.FuncOp) -> tuple[int, int]:
     """The bytes that the buffers would take, and the bytes left."""
     buffers = [op.memref for op in ops_of(function, memref.AllocOp)]
-    used = sum(size_in_bytes(buffer) for buffer in buffers if tile.scope_of(buffer) == tile.SHARED)
+    used = sum(
+        tile.size_in_bytes(buffer) for buffer in buffers if tile.scope_of(buffer) == tile.SHARED
+    )
     return used, chip_of(function).option("scopes")[tile.SHARED] - used - _SPARE_BYTES
 
 
@@ -37,7 +39,7 @@ def store_by_tma(function: func.FuncOp) -> None:
     indices, accesses = IndexAnalysis(), array_accesses(function)
     used, room = shared_memory_if_all_live(function)
     for store in ops_of(function, tile.StoreOp):
-        around, size = control_flow_around(store), size_in_bytes(store.tile)
+        around, size = control_flow_around(store), tile.size_in_bytes(store.tile)
         width = access_width(store, indices)
         causes = [
             (around is None, "it is inside a pipeline"),
@@ -46,7 +48,7 @@ def store_by_tma(function: func.FuncOp) -> None:
                 f"the kernel touches {tile.name_of(store.array)} elsewhere too",
             ),
             (width.bytes < FULL_WIDTH, width.cause),
-            (contiguous_axis(store) != 1, "the array's rows are not contiguous"),
+            (store.contiguous_axis != 1, "the array's rows are not contiguous"),
             (not all(indices(v).is_natural for v in store.offsets), "an offset may be negative"),
             (
                 size > (room if around else max(room, used)),

@@ -12,7 +12,6 @@ from tilepipe.dialects import tile
 from tilepipe.lowering.tiles import splat_of
 from tilepipe.targets.gluon import layouts
 from tilepipe.targets.gluon.assignment import Assignment
-from tilepipe.targets.gluon.copies import contiguous_axis
 from tilepipe.targets.gluon.layouts import Layout
 from tilepipe.targets.gluon.products import FMA, FMA_DEPTH, MMA, unit_of
 from tilepipe.targets.gpu.arithmetic import along, is_splat
@@ -157,7 +156,7 @@ class TileWriter(KernelWriter):
         mask = self._conditional_mask(
             op, [b for b in bounds if b.along is not None], chain("&", conditions)
         )
-        run, unit = self.layouts.run(op), contiguous_axis(op)
+        run, unit = self.layouts.run(op), op.contiguous_axis
         if run > 1 and unit is not None and any(bound.along == ranges[unit] for bound in bounds):
             runs = [run if axis == unit else 1 for axis in axes]
             mask = call("gl.max_constancy", mask, runs)

@@ -19,7 +19,6 @@ from tilepipe.targets.gluon.queues import CP_ASYNC, TMA_STORE, WGMMA, is_wait_on
 from tilepipe.targets.gluon.tile_writer import TileWriter
 from tilepipe.targets.gpu.text import Expr, call, infix, number
 from tilepipe.targets.gpu.writer import TRITON_TYPES
-from tilepipe.targets.summary import size_in_bytes
 
 _PRODUCER_REGISTERS = 40
 _ANY_COUNT = 7
@@ -244,7 +243,7 @@ class GluonWriter(TileWriter):
         if not (copies := list(ops_of(op, tile.CopyOp))):
             self._arrive(op.barrier)
             return
-        size = sum(size_in_bytes(copy.buffer) for copy in copies)
+        size = sum(tile.size_in_bytes(copy.buffer) for copy in copies)
         arguments = [self.exprs[op.barrier], size, *self._condition(copies[0])]
         self.out.add_call("hopper.mbarrier.expect", arguments)
         self.write_block(op.body.block)
