@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from tilepipe.cli import check
 from tilepipe.cli.compile import add_kernel_arguments, assignments, compile_file
+from tilepipe.cli.examples import describe_example
 from tilepipe.compiled import CompiledKernel
 from tilepipe.dialects import parse, pipe
 from tilepipe.errors import Error, RaceError, ScheduleError
@@ -69,7 +71,7 @@ def _report(options: argparse.Namespace) -> Report:
     for _, kernel, remarks in compile_file(options):
         changed = kernel.reschedule(**steps) if steps else kernel
         if options.simulate:
-            _simulate(changed)
+            _simulate(changed, assignments(options.arg, "--arg"))
         if options.passes:
             reports.append(Report.of(changed.passes()))
         else:
@@ -104,8 +106,18 @@ def _prepare_ir(options: argparse.Namespace) -> None:
     options.target = options.target or own_target(choose_function(module, options.kernel))
 
 
-def _simulate(kernel: CompiledKernel) -> None:
+def _simulate(kernel: CompiledKernel, given: Collection[str]) -> None:
     from tilepipe.explain.kernel import zeros_like
 
-    if kernel._origin is not None:
+    if kernel._origin is None:
+        return
+    examples = dict(zip(kernel._request.types, kernel._origin.examples))
+    try:
         kernel.simulate(*zeros_like(kernel._origin.examples))
+    except Error as error:
+        if guessed := [describe_example(k, v) for k, v in examples.items() if k not in given]:
+            error.message += (
+                f"\nThese arguments were guessed: {', '.join(guessed)}. If they do not suit the "
+                f"kernel, give your own, as in --arg '{guessed[0]}'."
+            )
+        raise
