@@ -26,7 +26,11 @@ def staging_scopes(root: Operation) -> dict[tile.LoadOp, str]:
 
 
 def requested_scope(load: tile.LoadOp, target: TargetAttr) -> str | None:
-    """The scope that a load asks for, checked against the target."""
+    """The scope that a load asks for, checked against the target.
+
+    On a chip with memories for factors, and none called "shared" or "local", those two are hints:
+    only the tile's uses can decide where it goes.
+    """
     device = (load.device or DeviceAttr.constraining()).join(DeviceAttr.constraining(target))
     if device is None:
         raise Error(
@@ -36,6 +40,8 @@ def requested_scope(load: tile.LoadOp, target: TargetAttr) -> str | None:
         )
     scopes = [scope for scope in target.scopes[1:] if route(target, target.array_scope, scope)]
     scope = device.scope_name and target.own_name(device.scope_name)
+    if scope in (tile.SHARED, tile.LOCAL) and scope not in target.scopes and target.role("lhs"):
+        return None
     if scope is not None and scope not in scopes:
         raise Error(
             f"a tile cannot be placed in {scope!r} on this target; {suggestion(scope, scopes)}",

@@ -9,7 +9,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from tilepipe.dialects import pipe, tile
 from tilepipe.dialects.builder import constant_of, dissolve, enclose
-from tilepipe.dialects.queries import ops_of
+from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.lowering import expansions
 from tilepipe.lowering.analysis.body import is_loose
 from tilepipe.lowering.analysis.effects import is_pure
@@ -18,6 +18,7 @@ from tilepipe.lowering.annotations import numbers_of
 from tilepipe.lowering.branches import is_guarded_result
 from tilepipe.lowering.history import run
 from tilepipe.lowering.pipeliner import outline_loops
+from tilepipe.lowering.placement import requested_scope
 from tilepipe.lowering.rewriting import apply_pattern, pipelined_loops
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.lowering.scheduler.automatic import is_automatic
@@ -29,6 +30,9 @@ from tilepipe.targets.summary import note
 
 
 def prepare(module: ModuleOp, default_depth: int) -> None:
+    for load in ops_of(module, tile.LoadOp):
+        if requested_scope(load, chip_of(load)) is None:  # A hint must not sway the scheduler.
+            load.device = None
     simplify(module, SkipCasts())
     for branch in ops_of(module, scf.IfOp):
         _hoist_offsets(branch)

@@ -187,6 +187,21 @@ def test_an_overflow_says_each_thing_once_and_in_the_authors_terms():
         threaded.compile(*normal(2, 64), target=ASCEND)
 
 
+@pytest.mark.parametrize("scope", ["shared", "local"])
+def test_a_gpus_scopes_leave_the_choice_to_the_back_end(scope):
+    @tp.kernel
+    def scoped(a, b, c, *, scope):
+        total = tp.zeros((32, 32), tp.float32)
+        for k in tp.pipeline(0, a.shape[1], 32):
+            total += tp.load(a, (0, k), (32, 32), scope=scope) @ tp.load(b, (k, 0), (32, 32))
+        tp.store(c, (0, 0), total + tp.load(c, (0, 0), (32, 32), scope=scope))
+
+    arrays = normal(32, 96, dtype="f2"), normal(96, 32, dtype="f2"), normal(32, 32)
+    k = scoped.compile(*arrays, target=ASCEND, scope=scope, strict=True)
+    k.check(*arrays)
+    assert k.source == scoped.compile(*arrays, target=ASCEND, scope=None).source
+
+
 def test_a_depth_past_the_ids_is_reported_and_still_right():
     arrays = [normal(3, 64 * 12) for _ in range(3)]
     with pytest.warns(tp.PerformanceWarning, match="more than the 6 flags"):
