@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -53,6 +54,8 @@ class Chart:
     axis: str
     phases: Sequence[tuple[str, float, float]] = ()
     legend: Mapping[Kind, str] = field(default_factory=dict)
+    colours: Sequence[str] = ()
+    """What each stands for, if they are not iterations."""
 
 
 def stacked(name: str, bars: Iterable[Bar]) -> list[Lane]:
@@ -197,3 +200,5 @@ def in_letters(chart: Chart, end: float = 0) -> Iterator[str]:
     yield " " * width + "0" + f"{end:,.0f} {chart.axis}".rjust(_COLUMNS - 1)
     keys = (f"{_LETTERS.get(kind, '0-9')} {meaning}" for kind, meaning in _keys(chart))
     yield " " * width + "   ".join(keys)
+    key = ", ".join(f"{number % 10} {name}" for number, name in enumerate(chart.colours))
+    yield from (" " * width + line for line in textwrap.wrap(key, _COLUMNS))

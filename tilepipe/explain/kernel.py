@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+from xdsl.dialects import memref
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 
 from tilepipe import dtypes
-from tilepipe.dialects import pipe, tile
+from tilepipe.dialects import cce, pipe, tile, vdev
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import Error
 from tilepipe.explain.advice import advise
@@ -19,8 +21,10 @@ from tilepipe.explain.memory import Block, Memory, memories_in
 from tilepipe.explain.report import Explanation, Panel, Report
 from tilepipe.explain.timeline import caption, chart_of, chart_of_run, trips_to_draw
 from tilepipe.explain.watching import loops_of
+from tilepipe.lowering.memory_plan.sizes import size_of, versions_of
 from tilepipe.runtime.arguments import Argument
 from tilepipe.runtime.arrays import Array
+from tilepipe.sim.ir.interpreter import check_indices
 from tilepipe.targets.gpu.toolchain import triton_version
 from tilepipe.targets.summary import where
 from tilepipe.variants import Variant
@@ -28,15 +32,22 @@ from tilepipe.variants.gpu import GpuVariant
 
 if TYPE_CHECKING:
     from tilepipe.compiled import CompiledKernel
+    from tilepipe.sim.cce import Run
+    from tilepipe.variants.cce import CceVariant
 
 _MAX_PANELS = 8
 _MAX_SIMULATED = 1 << 20
 """Elements. Larger examples are only simulated if they are passed again."""
+_MAX_STEPS = 100_000
 
 
 def explain(kernel: CompiledKernel, arguments: Mapping[str, Argument] | None) -> Report:
     variant = kernel._variant
-    root, loops = loops_of(kernel._request, tuple(variant.facts))
+    root, loops = (
+        loops_of(kernel._request, tuple(variant.facts))
+        if _is_tile_kernel(kernel)
+        else (ModuleOp([]), [])
+    )
     panels = [panel_of(loop, trips_to_draw(loop.depth)) for loop in loops[:_MAX_PANELS]]
     if len(loops) > 1:
         panels = [
@@ -45,7 +56,7 @@ def explain(kernel: CompiledKernel, arguments: Mapping[str, Argument] | None) ->
     notes = [f"{len(loops) - _MAX_PANELS} more pipelines are not drawn."] * (
         len(loops) > _MAX_PANELS
     )
-    if not loops:
+    if not loops and _is_tile_kernel(kernel):
         notes.append("There is no pipeline to draw; write a loop over tp.pipeline(n) to get one.")
     if any(ops_of(kernel.ir, pipe.PartitionsOp)):
         notes.append("The model has no warp of its own for the loads, so they may start earlier.")
@@ -83,28 +94,64 @@ def memories_of(variant: Variant[Any]) -> Iterator[Memory]:
         used, scopes = variant.binary.shared_bytes, chip_of(variant.program.module).option("scopes")
         blocks = [Block("placed by Triton", 0, used)] * bool(used)
         yield Memory(tile.SHARED, used, scopes[tile.SHARED], blocks, "counted in the binary")
+    if variant.program.backend == "cce":
+        planned = [scope.scope for scope in plan.scopes] if plan else []
+        yield from _memories_by_address(variant.program.module, planned)
+
+
+def _memories_by_address(module: ModuleOp, planned: Collection[str]) -> Iterator[Memory]:
+    """On Ascend: L0A and L0B, whose layout is fixed, and buffers that their author placed."""
+    for scope, capacity in chip_of(module).option("scopes").items():
+        blocks = [
+            Block(op.memref.name_hint or scope, at.value.data, size_of(op.memref), slots)
+            for op in ops_of(module, memref.AllocOp)
+            if isinstance(at := op.attributes.get(vdev.OFFSET), IntegerAttr)
+            and cce.scope_of(op.memref) == scope
+            for slots in [versions_of(op.memref)]
+        ]
+        if blocks and scope not in (*planned, cce.GM):
+            used = max(block.offset + block.size for block in blocks)
+            yield Memory(scope, used, capacity, list(dict.fromkeys(blocks)), "counted in the code")
+
+
+def _simulate_start(kernel: CompiledKernel, values: Sequence[Any]) -> Run:
+    """A long run is cut short."""
+    request = kernel._request
+    named = dict(zip(request.types, values))
+    run = cast("CceVariant", kernel._variant).simulate(named, None, _MAX_STEPS)
+    if not run.is_cut_short and _is_tile_kernel(kernel):
+        check_indices(request.module, values)
+    return run
+
+
+def _is_tile_kernel(kernel: CompiledKernel) -> bool:
+    """Otherwise it was given in cce ops."""
+    return any(ops_of(kernel._request.module, tile.GridOp))
 
 
 def _run_on_ascend(kernel: CompiledKernel, given: Mapping[str, Argument] | None) -> Panel | None:
     if given is not None:
         values = [v.as_numpy().copy("K") if isinstance(v, Array) else v for v in given.values()]
-        run, inputs = kernel.simulate(*values), "the arguments given"
+        run, inputs = _simulate_start(kernel, values), "the arguments given"
     elif kernel._origin is not None and _zeros_will_do(examples := kernel._origin.examples):
         try:
-            run, inputs = kernel.simulate(*zeros_like(examples)), "zeros in the examples' shapes"
+            run = _simulate_start(kernel, zeros_like(examples))
         except Error:
             return None
+        inputs = "zeros in the examples' shapes"
     else:
         return None
     if not run.trace:
         return None
     drawn = chart_of_run(run)
     part = "" if drawn.end == run.cycles else " Only its start is drawn."
+    cut = f"the run is long, so it was stopped after {_MAX_STEPS:,} ops; k.simulate runs all of it."
+    core = "The busiest core until then" if run.is_cut_short else "The core that finishes last"
     return Panel(
         "the Ascend simulator's trace of the emitted code",
-        [f"{run}."],
+        [cut, f"until then, {run}."] if run.is_cut_short else [f"{run}."],
         drawn,
-        f"The core that finishes last, on {inputs}.{part}",
+        f"{core}, on {inputs}.{part}",
     )
 
 

@@ -168,7 +168,7 @@ def chart_of_run(run: Any) -> Chart:
     """From `tilepipe.sim.cce.Run`. A long run is cut short."""
     events = sorted(run.trace, key=lambda event: event.start)
     end = events[_MAX_EVENTS].start if len(events) > _MAX_EVENTS else run.cycles
-    kinds = list(dict.fromkeys(event.op for event in events if not event.is_wait))
+    kinds = list(dict.fromkeys(event.op for event in events[:_MAX_EVENTS] if not event.is_wait))
     lanes = defaultdict[str, list[Bar]](list)
     for event in events[:_MAX_EVENTS]:
         tip = f"{event.op}, line {event.line}: {event.start:,.0f} to {event.end:,.0f}"
@@ -184,4 +184,5 @@ def chart_of_run(run: Any) -> Chart:
         end,
         "cycles, modelled",
         legend={Kind.WORK: "at work, by kind of op", Kind.WAIT: "waits for a flag"},
+        colours=[kind.rpartition(".")[2] for kind in kinds],
     )
