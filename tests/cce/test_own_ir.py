@@ -56,7 +56,7 @@ def test_a_race_between_cores_names_the_kernels_line_and_a_way_out():
     @tp.kernel
     def total(x, out):
         for i in tp.grid(4):
-            out[0] += x[i]
+            tp.store(out, 0, tp.load(out, 0, 4) + tp.load(x, i, 4))
 
     with pytest.raises(tp.RaceError, match=r"(?s)tp.atomic_add.*test_own_ir.py:\d+"):
-        total.compile(*normal(2, 4), target=ASCEND).check(*normal(2, 4))
+        tp.compile(total.compile(*normal(2, 4), target=ASCEND).ir).check(*normal(2, 4))
