@@ -132,7 +132,9 @@ def _clone(
         for value, copy in zip(old, new):
             copies[value], copy.name_hint = copy, value.name_hint
 
-    arguments = [value for value in block.args if value in needed or value.index == 0]
+    arguments = list(block.args)
+    if isinstance(loop := block.parent_op(), scf.ForOp):  # A result may not use its argument.
+        arguments[1:] = [a for a, result in zip(block.args[1:], loop.results) if result in needed]
     new = Block(arg_types=[value.type for value in arguments])
     adopt(arguments, new.args)
     for op in block.ops:
