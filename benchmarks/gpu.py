@@ -18,6 +18,12 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / "wheels"
 SECONDS = 570
+GPU_TESTS = [
+    "tests/targets/test_real_driver.py",
+    "tests/devices/test_cuda.py",
+    "tests/importing/test_torch.py",
+    "tests/kernels/test_gpu.py",
+]
 
 
 def fetch():
@@ -51,7 +57,7 @@ def main():
         unpack(folder)
         path = filter(None, [str(ROOT), folder, os.environ.get("PYTHONPATH")])
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
-        steps = [(["pytest", "tests/kernels/test_gpu.py", "-q"], 0.6), (["benchmarks.speed"], 1.0)]
+        steps = [(["pytest", "-q", "-m", "gpu", *GPU_TESTS], 0.6), (["benchmarks.speed"], 1.0)]
         for arguments, share in steps:
             limit = share * (deadline - time.monotonic())
             try:
