@@ -118,9 +118,10 @@ def test_a_kernel_that_chunks_would_change_needs_an_explicit_split(how, message)
     with pytest.raises(tp.Error, match=message) as caught:
         tp.stream(kernel, x, out, chunk=24, **constants)
     assert caught.value.place.file == __file__ and not out.any()
-    tp.stream(kernel, x, out, chunk=25, split=["x", "out"], **constants)
-    for start in range(0, 60, 25):
-        kernel(x[start : start + 25], expected[start : start + 25], **constants)
+    size = 8 if how == "last" else 25  # With more than one block, that kernel races with itself.
+    tp.stream(kernel, x, out, chunk=size, split=["x", "out"], **constants)
+    for start in range(0, 60, size):
+        kernel(x[start : start + size], expected[start : start + size], **constants)
     assert np.array_equal(out, expected)
 
 
