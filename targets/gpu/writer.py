@@ -241,7 +241,7 @@ class KernelWriter(ArithmeticWriter):
         facts = tile.ArrayFacts.of(array)
         steps: list[Expr | None] = [None] * (len(offsets) - len(ranges)) + list(ranges)
         widths = [1] * (len(offsets) - len(ranges)) + list(getattr(op, "window", ()))
-        corner, spread, bounds = list[Expr](), list[Expr](), list[Bound]()
+        start_at, moving, spread, bounds = list[Expr](), list[Expr](), list[Expr](), list[Bound]()
         for axis, (value, along) in enumerate(zip(offsets, steps)):
             offset, size, stride = (
                 self.exprs[value],
@@ -260,6 +260,7 @@ class KernelWriter(ArithmeticWriter):
                 return wide if stride is None else infix(wide, "*", stride)
 
             fixed = _is_fixed(value, op)
+            corner = start_at if fixed else moving
             if not self.index_facts(value).is_natural:
                 # Scaled apart, a negative offset and an index could each overflow.
                 index = offset if along is None else infix(offset, "+", along)
@@ -275,8 +276,8 @@ class KernelWriter(ArithmeticWriter):
                 continue
             room = size if is_zero or along is None else infix(size, "-", offset)
             bounds.append(Bound(along or offset, "<", room, fixed, along))
-        # Kept apart, the part that varies between threads is the same in every iteration.
-        parts = [chain("+", terms) for terms in (corner, spread) if terms]
+        # Kept apart, only the last part changes from one iteration to the next.
+        parts = [chain("+", terms) for terms in (start_at, spread, moving) if terms]
         return chain("+", [self.pointer(array), *parts]), bounds
 
     def fill(self, fill: tile.Fill | None) -> str:
