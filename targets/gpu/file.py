@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from xdsl.dialects import arith, cf
 from xdsl.dialects.builtin import MemRefType, ModuleOp
@@ -70,18 +70,23 @@ def assemble(
         out.lines += ["", ""]
     _write_device_function(out, writer)
     out.lines += ["", ""]
-    _write_launch(out, writer)
-    source = "\n".join([*out.lines, "", "", _CHECK_ARRAY])
-    return GpuProgram(
-        backend=backend,
-        module=module,
-        source=source,
-        entry=writer.entry,
-        schedule=schedule,
-        losses=losses,
-        parameters=writer.parameters,
-        options=writer.options,
-    )
+
+    def with_options(options: Mapping[str, int]) -> GpuProgram:
+        launch = Lines()
+        _write_launch(launch, writer, options)
+        return GpuProgram(
+            backend=backend,
+            module=module,
+            source="\n".join([*out.lines, *launch.lines, "", "", _CHECK_ARRAY]),
+            entry=writer.entry,
+            schedule=schedule,
+            losses=losses,
+            parameters=writer.parameters,
+            options=options,
+            with_options=with_options,
+        )
+
+    return with_options(writer.options)
 
 
 def _write_device_function(out: Lines, writer: KernelWriter) -> None:
@@ -155,7 +160,7 @@ class _HostWriter(ScalarWriter):
         self.out.add(f"    raise ValueError({f'{where(op)}: {op.msg.data}'!r})")
 
 
-def _write_launch(out: Lines, writer: KernelWriter) -> None:
+def _write_launch(out: Lines, writer: KernelWriter, given: Mapping[str, int]) -> None:
     out.add_call("def launch", list(writer.arguments.values()), ":")
     with out.indented():
         out.add('"""Run on torch tensors, or on anything with the same few methods."""')
@@ -173,7 +178,7 @@ def _write_launch(out: Lines, writer: KernelWriter) -> None:
         out.add(f"grid = ({chain('*', extents)},)")
         out.add("if grid[0]:")
         with out.indented():
-            options = [f"{key}={value}" for key, value in writer.options.items()]
+            options = [f"{key}={value}" for key, value in given.items()]
             out.add(f"{writer.entry}[grid](")
             _add_packed(out, [*(parameter.argument for parameter in writer.parameters), *options])
             out.add(")")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilepipe.targets.program import Program
@@ -28,6 +28,7 @@ class GpuProgram(Program):
     parameters: Sequence[Parameter]
     options: Mapping[str, int]
     """For Triton's compiler."""
+    with_options: Callable[[Mapping[str, int]], GpuProgram]
 
     @property
     def num_warps(self) -> int:

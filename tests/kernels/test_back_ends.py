@@ -344,3 +344,10 @@ def test_a_chip_that_stages_in_registers():
         not in simulate(kernels.matmul, {"target": target}, a, b, c, **SMALL).source
     )
     assert_array_equal(c, product(a, b))
+
+
+@pytest.mark.triton
+def test_nothing_spills_while_registers_are_left():
+    x, row = np.ones((8, 4096), np.float16), np.ones(4096, np.float16)
+    k = kernels.layer_norm.compile(x, row, row, x.copy(), target=H100)
+    assert k.attributes.local_size_bytes == 0

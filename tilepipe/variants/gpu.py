@@ -21,6 +21,7 @@ from tilepipe.runtime.attributes import KernelAttributes
 from tilepipe.runtime.launcher import Launcher
 from tilepipe.targets import cuda
 from tilepipe.targets.gpu import toolchain
+from tilepipe.targets.gpu.prepare import BLOCK_REGISTERS
 from tilepipe.targets.gpu.program import GpuProgram
 from tilepipe.targets.occupancy import Occupancy, occupancy
 from tilepipe.targets.target import architecture
@@ -62,7 +63,20 @@ class GpuVariant(Variant[GpuProgram]):
         return binary
 
     def build(self) -> None:
-        if toolchain.triton_version() is not None:
+        if toolchain.triton_version() is None:
+            return
+        binary, options = self.binary, self.program.options
+        limit = min(255, BLOCK_REGISTERS // (32 * binary.warps))
+        is_free = "maxnreg" not in options and binary.warps == self.program.num_warps
+        if (
+            binary.extension == "cubin"
+            and binary.spill_bytes
+            and binary.registers < limit
+            and is_free
+        ):
+            # Given no limit, ptxas may spill to fit one more block, or drop to 32 registers.
+            self.program = self.program.with_options({**options, "maxnreg": limit})
+            del self.binary
             _ = self.binary
 
     def losses(self) -> Sequence[ScheduleError]:
