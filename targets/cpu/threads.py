@@ -26,7 +26,10 @@ MAX_THREADS = 1024
 _WORDS = 16
 _ADD_LOCK, _ACQUIRE, _RELEASE, _NEVER_FREE = range(4)
 _OFFER, _IS_ASLEEP, _ALARM, _POOL = range(4)
-_KERNEL, _FRAME, _SCRATCH, _SCRATCH_BYTES, _BLOCKS, _CHUNK, _SEATS, _HELPERS, _NEXT = range(9)
+_KERNEL, _FRAME, _SCRATCH, _SCRATCH_BYTES, _BLOCKS, _CHUNK, _SEATS, _HELPERS = range(8)
+_SHARES, _SHARE_BLOCKS = range(8, 10)
+_NEXT = 0
+"""The one field of a share. A job's shares are the records after it."""
 _IDLE, _BUSY = 0, 1
 """An offer is one of these, or the address of a job."""
 
@@ -34,6 +37,7 @@ _SPINS = 2000
 """Some tens of microseconds, after which a waiting thread sleeps."""
 _NAP_MICROSECONDS = 50
 _CHUNKS_PER_THREAD = 32
+_MAX_SHARES = 64
 
 
 class _Record:
@@ -70,7 +74,13 @@ def _acquire(pool: _Record, lock: Value, microseconds: int) -> None:
     lock.code.call(pool.pointer(_ACQUIRE), [lock, f"i64 {microseconds}", "i32 0"], INT)
 
 
+def _share(job: _Record, number: Index) -> _Record:
+    return _Record(job.address.offset((number + 1) * _WORDS, WIDE))
+
+
 def _work_on(job: _Record, pool: _Record, seat: Index) -> None:
+    """A thread does its own share of the blocks before it helps with the others. So it tends to
+    get the same blocks in each launch, and to find their data in its own cache."""
     code = job.address.code
     scratch = job.pointer(_SCRATCH).offset(job[_SCRATCH_BYTES] * seat)
     kernel, frame, blocks, chunk = (
@@ -79,9 +89,14 @@ def _work_on(job: _Record, pool: _Record, seat: Index) -> None:
         job[_BLOCKS],
         job[_CHUNK],
     )
-    with code.repeat() as loop:
-        loop.only_while((first := job.update("add", _NEXT, chunk)) < blocks)
-        code.call(kernel, [frame, scratch, pool.address, first, first + chunk], WIDE)
+    shares, size = job[_SHARES], job[_SHARE_BLOCKS]
+    for turn in code.range(0, shares):
+        number = code.wide(turn + seat).apply("urem", shares)
+        share, end = _share(job, number), ((number + 1) * size).at_most(blocks)
+        with code.repeat() as loop:
+            loop.only_while((first := share.update("add", _NEXT, chunk)) < end)
+            last = (first + chunk).at_most(end)
+            code.call(kernel, [frame, scratch, pool.address, first, last], WIDE)
 
 
 def _worker() -> str:
@@ -127,7 +142,11 @@ def _launch() -> str:
     blocks = run(0)
     with code.when((blocks < 2) | (threads < 2)):
         code.leave(run(blocks))
-    job = _Record(code.allocate(f"[{_WORDS} x i64], align 64"))
+    job = _Record(code.allocate(f"[{_WORDS * (1 + _MAX_SHARES)} x i64], align 64"))
+    shares = blocks.at_most(threads).at_most(_MAX_SHARES)
+    size = (blocks + shares - 1).apply("udiv", shares)
+    for number in code.range(0, shares):
+        _share(job, number).initialise(_NEXT, number * size)
     chunk = blocks.apply("udiv", threads * _CHUNKS_PER_THREAD).at_least(1)
     fields: dict[int, Index] = {
         _KERNEL: given["kernel"],
@@ -138,7 +157,8 @@ def _launch() -> str:
         _CHUNK: chunk,
         _SEATS: 1,
         _HELPERS: 0,
-        _NEXT: 0,
+        _SHARES: shares,
+        _SHARE_BLOCKS: size,
     }
     for field, value in fields.items():
         job.initialise(field, value)

@@ -45,6 +45,22 @@ def test_many_threads_launch_at_once(matmul):
         list(executor.map(launch, range(0, 100, 3)))
 
 
+@pytest.mark.parametrize("threads", [2, 3, 7, 70])
+def test_every_block_runs_once_however_the_grid_divides(threads, monkeypatch):
+    monkeypatch.setenv("TILEPIPE_NUM_THREADS", str(threads))
+
+    @tp.kernel
+    def visit(visits):
+        for i in tp.grid(visits.shape[0]):
+            tp.atomic_add(visits, (i,), tp.zeros((1,), tp.int32) + 1)
+
+    compiled = visit.compile(np.zeros(5, np.int32), target="llvm")
+    for blocks in [*range(150), 1001, 20011]:
+        visits = np.zeros(blocks, np.int32)
+        compiled(visits)
+        np.testing.assert_array_equal(visits, 1)
+
+
 def test_atomics_hold_between_blocks_and_between_launches():
     totals = np.zeros(20, np.int32)
     compiled = count.compile(totals, 1, target=FOUR)
