@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from xdsl.dialects import memref, scf
-from xdsl.dialects.builtin import MemRefType, NoneAttr
+from xdsl.dialects.builtin import LocationAttr, MemRefType, NoneAttr
 from xdsl.ir import Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -71,7 +71,8 @@ def _make_rings(plan: LoopPlan) -> LoopPlan:
             f"{buffer.name_hint or 'buffer'}_ring",
         )
         for dealloc in frees.get(buffer, ()):
-            _free_after(loop, dealloc, ring)
+            Rewriter.erase_op(dealloc)
+            free_after(loop, ring, dealloc.location)
         trip = trip or loop_trip(loop)
         with builder.at(InsertPoint.before(allocation)):
             slot = builder.result(pipe.SlotOp(ring, trip))
@@ -111,10 +112,10 @@ def _ring_type(type_: MemRefType, versions: int) -> MemRefType:
     )
 
 
-def _free_after(loop: scf.ForOp, dealloc: memref.DeallocOp, ring: SSAValue) -> None:
-    Rewriter.erase_op(dealloc)
+def free_after(loop: scf.ForOp, ring: SSAValue, location: LocationAttr) -> None:
+    """Unless something frees it already."""
     if not any(isinstance(use.operation, memref.DeallocOp) for use in ring.uses):
-        FoldingBuilder(InsertPoint.after(loop), dealloc.location).insert(memref.DeallocOp.get(ring))
+        FoldingBuilder(InsertPoint.after(loop), location).insert(memref.DeallocOp.get(ring))
 
 
 def _hoist(

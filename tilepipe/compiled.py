@@ -148,7 +148,13 @@ class CompiledKernel:
         from tilepipe.checking import compare_with_sequential
 
         arguments, request = self._accept_on_host(args, named), self._request
-        compare_with_sequential(request.module, arguments, request.written, self._simulate)
+        compare_with_sequential(
+            request.module, arguments, request.written, self._simulate, self._reference()
+        )
+
+    def _reference(self) -> ModuleOp | None:
+        """The IR that the kernel was raised from, if any."""
+        return None
 
     def _simulate(self, arguments: Mapping[str, Argument], source: str | None = None) -> Any:
         from tilepipe.runtime.arrays import Array

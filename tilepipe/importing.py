@@ -78,13 +78,8 @@ class _ImportedKernel(CompiledKernel):
         super().__init__(request, variant)
         self._source = source
 
-    def check(self, /, *args: Any, **named: Any) -> None:
-        from tilepipe.checking import compare_with_sequential
-
-        arguments, request = self._accept_on_host(args, named), self._request
-        compare_with_sequential(
-            request.module, arguments, request.written, self._simulate, alone(self._source)
-        )
+    def _reference(self) -> ModuleOp:
+        return alone(self._source)
 
     def _accept(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Argument]:
         arguments = super()._accept(args, named)

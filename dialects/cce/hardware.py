@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-GM, L1, L0A, L0B, L0C, UB = SCOPES = ("GM", "L1", "L0A", "L0B", "L0C", "UB")
+GM, L1, L0A, L0B, L0C, UB = "GM", "L1", "L0A", "L0B", "L0C", "UB"
 CUBE, VECTOR = CORES = ("cube", "vector")
 PIPES = ("S", "V", "M", "MTE1", "MTE2", "MTE3", "FIX")
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from xdsl.dialects import func, memref, scf, ub
+from xdsl.dialects import func, scf, ub
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.rewriter import InsertPoint
 
 from tilepipe.dialects import pipe, tile
-from tilepipe.dialects.builder import FoldingBuilder
 from tilepipe.dialects.locations import place_of
 from tilepipe.dialects.queries import chip_of, ops_of
 from tilepipe.errors import ScheduleError
@@ -24,6 +22,7 @@ from tilepipe.lowering.placement import place_memory
 from tilepipe.lowering.positions import CarryPositions
 from tilepipe.lowering.predicates import PredicateCopies
 from tilepipe.lowering.rewriting import apply_pattern
+from tilepipe.lowering.rings import free_after
 from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.targets.gluon.assignment import duplicate_index_tiles
 from tilepipe.targets.gluon.barriers import Feed, signal_tma_copies
@@ -123,10 +122,7 @@ def _takes_specialization(function: func.FuncOp) -> bool:
 def _free_rings(loop: scf.ForOp, plan: LoopPlan) -> None:
     """Triton reuses a buffer from its last mention, though a skipped copy may still land in it."""
     for slot in data_slots(loop) if plan.queues else ():
-        if not any(isinstance(use.operation, memref.DeallocOp) for use in slot.ring.uses):
-            FoldingBuilder(InsertPoint.after(loop), loop.location).insert(
-                memref.DeallocOp.get(slot.ring)
-            )
+        free_after(loop, slot.ring, loop.location)
 
 
 def _keep_rings(function: func.FuncOp, feeds: Sequence[Feed]) -> list[str]:

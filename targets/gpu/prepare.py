@@ -107,14 +107,20 @@ def register_budget(function: func.FuncOp, warps: int) -> int | None:
     registers: int = chip.option("scopes")[tile.LOCAL] // 4
     if chip.kind.data != "cuda" or registers >= BLOCK_REGISTERS:
         return None
-    threads = 32 * (warps + 4 * any(ops_of(function, pipe.PartitionsOp)))
+    warps += 4 * any(ops_of(function, pipe.PartitionsOp))
+    threads = 32 * warps
     if registers < _FEWEST_REGISTERS * threads:
         raise CapacityError(
             f"{threads} threads need {_FEWEST_REGISTERS * threads:,} registers, and a block of "
             f"this target has {registers:,}; use fewer warps",
             place_of(function),
         )
-    return min(255, registers // threads // 8 * 8)
+    return register_limit(warps, registers)
+
+
+def register_limit(warps: int, registers: int = BLOCK_REGISTERS) -> int:
+    """The most that each thread of an NVIDIA block can have."""
+    return min(255, registers // (32 * warps) // 8 * 8)
 
 
 def _adds_to_a_product(op: tile.ProductOp) -> bool:

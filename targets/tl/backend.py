@@ -26,7 +26,7 @@ from tilepipe.lowering.scheduler import ScheduleLoop
 from tilepipe.targets.gpu import hazards
 from tilepipe.targets.gpu.file import assemble
 from tilepipe.targets.gpu.options import WARP_SPECIALIZE
-from tilepipe.targets.gpu.prepare import BLOCK_REGISTERS, choose_warps, finish, prepare
+from tilepipe.targets.gpu.prepare import choose_warps, finish, prepare, register_limit
 from tilepipe.targets.gpu.program import GpuProgram
 from tilepipe.targets.summary import note, note_of, summarize
 from tilepipe.targets.tl.writer import HANDED_OVER, TlWriter
@@ -74,7 +74,7 @@ def lower(module: ModuleOp, default_depth: int) -> GpuProgram:
     writer = TlWriter(function, num_warps)
     if len(handed_over) < len(loops) and chip_of(module).kind.data == "cuda":
         # Given no limit, ptxas answers high pressure by dropping to 32 registers.
-        writer.options.setdefault("maxnreg", min(255, BLOCK_REGISTERS // (32 * num_warps)))
+        writer.options.setdefault("maxnreg", register_limit(num_warps))
     return assemble(module, writer, "triton", schedule, losses)
 
 

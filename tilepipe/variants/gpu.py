@@ -21,7 +21,7 @@ from tilepipe.runtime.attributes import KernelAttributes
 from tilepipe.runtime.launcher import Launcher
 from tilepipe.targets import cuda
 from tilepipe.targets.gpu import toolchain
-from tilepipe.targets.gpu.prepare import BLOCK_REGISTERS
+from tilepipe.targets.gpu.prepare import register_limit
 from tilepipe.targets.gpu.program import GpuProgram
 from tilepipe.targets.occupancy import Occupancy, occupancy
 from tilepipe.targets.target import architecture
@@ -66,7 +66,7 @@ class GpuVariant(Variant[GpuProgram]):
         if toolchain.triton_version() is None:
             return
         binary, options = self.binary, self.program.options
-        limit = min(255, BLOCK_REGISTERS // (32 * binary.warps))
+        limit = register_limit(binary.warps)
         is_free = "maxnreg" not in options and binary.warps == self.program.num_warps
         if (
             binary.extension == "cubin"

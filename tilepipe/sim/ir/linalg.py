@@ -27,10 +27,6 @@ _WHOLE: dict[str, Callable[..., Any]] = {
 }
 
 
-def _contents(machine: Machine, operand: Any) -> Any:
-    return machine.memory.read(operand, operand.cells()) if isinstance(operand, View) else operand
-
-
 def _check_on_buffers(op: Any) -> None:
     if op.results:
         raise Error("the checker runs linalg on memrefs only; bufferize first")
@@ -41,13 +37,13 @@ def _elementwise(machine: Machine, op: Any, *operands: Any) -> None:
     _check_on_buffers(op)
     *inputs, output = operands
     function = _WHOLE.get(op.name) or (lambda source: source.transpose(op.permutation.get_values()))
-    machine.memory.write(output, output.cells(), function(*(_contents(machine, x) for x in inputs)))
+    machine.memory.write(output, output.cells(), function(*map(machine.memory.contents, inputs)))
 
 
 @means("linalg.matmul")
 def _matmul(machine: Machine, op: Any, *operands: View) -> None:
     _check_on_buffers(op)
-    a, b, total = (_contents(machine, operand) for operand in operands)
+    a, b, total = map(machine.memory.contents, operands)
     axes = ["".join("mnk"[r.position] for r in m.data.results) for m in op.indexing_maps]
     product = np.einsum("{},{}->{}".format(*axes), a.astype(total.dtype), b.astype(total.dtype))
     machine.memory.write(operands[2], operands[2].cells(), total + product)

@@ -127,6 +127,10 @@ class Memory:
         yield
         self.job = outer
 
+    def contents(self, operand: Any) -> Any:
+        """Reads the whole of a view. Any other value is its own contents."""
+        return self.read(operand, operand.cells()) if isinstance(operand, View) else operand
+
     def read(self, view: View, cells: Cells, *, in_order: bool = False) -> Any:
         storage = view.storage
         self._order(storage, cells, False, in_order)

@@ -30,7 +30,7 @@ def _load(machine: Machine, op: Any, array: View, *corner: int) -> Any:
 def _store(machine: Machine, op: Any, array: View, *operands: Any) -> None:
     *corner, tile = operands
     cells, inside = array.window(corner, op.window, op.reach)
-    machine.memory.write(array, cells[inside], _read(machine, op, tile)[inside])
+    machine.memory.write(array, cells[inside], machine.memory.contents(tile)[inside])
 
 
 @means("tile.copy")
@@ -45,7 +45,7 @@ def _copy(machine: Machine, op: Any, array: View, *operands: Any) -> None:
 
 @means("tile.read")
 def _read(machine: Machine, op: Any, source: Any) -> Any:
-    return machine.memory.read(source, source.cells()) if isinstance(source, View) else source
+    return machine.memory.contents(source)
 
 
 @means("tile.write")
@@ -55,7 +55,7 @@ def _write(machine: Machine, op: Any, tile: Any, buffer: View) -> None:
 
 @means("tile.dot")
 def _dot(machine: Machine, op: Any, lhs: Any, rhs: Any, addend: Any) -> Any:
-    a, b = (_read(machine, op, factor).astype(addend.dtype) for factor in (lhs, rhs))
+    a, b = (machine.memory.contents(factor).astype(addend.dtype) for factor in (lhs, rhs))
     return addend + a @ b
 
 

@@ -31,27 +31,23 @@ def _affine_max(machine: Machine, op: Any, *operands: int) -> int:
     return max(apply_map(op.map.data, operands))
 
 
-def _read(machine: Machine, view: View) -> Any:
-    return machine.memory.read(view, view.cells())
-
-
 @means("linalg.broadcast")
 def _broadcast(machine: Machine, op: Any, source: View, target: View) -> None:
-    spread = np.expand_dims(_read(machine, source), tuple(op.dimensions.get_values()))
+    spread = np.expand_dims(machine.memory.contents(source), tuple(op.dimensions.get_values()))
     machine.memory.write(target, target.cells(), np.broadcast_to(spread, target.shape))
 
 
 @means("linalg.select")
 def _select(machine: Machine, op: Any, *views: View) -> None:
-    chosen = np.where(*(_read(machine, view) for view in views[:3]))
+    chosen = np.where(*(machine.memory.contents(view) for view in views[:3]))
     machine.memory.write(views[3], views[3].cells(), chosen)
 
 
 @means("linalg.reduce")
 def _reduce(machine: Machine, op: Any, source: View, target: View) -> None:
     terms, totals, axes = (
-        _read(machine, source),
-        np.array(_read(machine, target)),
+        machine.memory.contents(source),
+        np.array(machine.memory.contents(target)),
         op.dimensions.get_values(),
     )
     for point in np.ndindex(*source.shape):
